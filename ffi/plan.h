@@ -1,0 +1,58 @@
+// How one problem runs on one device, and the planner's entry points.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ffi/problem.h"
+
+namespace splitk {
+
+struct Device {
+  bool gpu = false;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block may ask for.
+  bool hopper = false;   // The sm_90a code is what runs: wgmma, bulk copies, clusters and dependent launch.
+};
+
+enum class Kernel : uint8_t { kCpu, kWgmma, kMma, kFma, kGemv };
+
+constexpr const char* NameOf(Kernel kernel) {
+  constexpr const char* kNames[] = {"cpu", "wgmma", "mma", "fma", "gemv"};
+  return kNames[static_cast<int>(kernel)];
+}
+
+// Rows and columns are the kernel's: with `swap`, it runs Swapped(problem), and its rows are the caller's N.
+struct Plan {
+  Kernel kernel = Kernel::kCpu;
+  bool swap = false;
+  int tile_rows = 0, tile_cols = 0;  // One block's share of the output.
+  bool mirror = false;               // Only the upper triangle is computed, and each sum is stored twice.
+  Swizzle swizzle = Swizzle::kIdentity;
+
+  int slices = 1;
+  int runs = 1;            // Per slice.
+  int cluster = 1;         // Consecutive slices that are added in shared memory. It divides `slices`.
+  bool workspace = false;  // The slices / cluster sums go through the workspace to the reduce kernel.
+  int64_t workspace_bytes = 0;
+
+  // The rest is for GPUs.
+  int warp_rows = 0, warp_cols = 0;  // The compiled tile.
+  int k_warps = 1;                   // Warps that share a part of the tile and take turns along K.
+  int stage_k = 0, stages = 0;       // The ring in shared memory.
+  int variant = 0;
+  double microseconds = 0;  // The cost model's estimate.
+};
+
+// A described device such as "H100" or "cpu". Throws std::invalid_argument, listing the known names, for any other.
+Device DeviceNamed(const std::string& name);
+
+// Every plan that honours the problem's options and needs at most `workspace_bytes`. The problem is a kGemm or a
+// kPartials and is not empty. Throws std::invalid_argument with the reason if there is none.
+std::vector<Plan> Candidates(const Problem& problem, const Device& device, int64_t workspace_bytes);
+
+// The candidate with the least estimated time. A pure function of its arguments.
+Plan MakePlan(const Problem& problem, const Device& device, int64_t workspace_bytes);
+
+}  // namespace splitk
