@@ -1,0 +1,192 @@
+// jax_splitk._cpu: the CPU's handlers, the planner, and the classes that both modules' functions take.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ffi/call.h"
+#include "ffi/cpu/handler.h"
+#include "ffi/cpu/stages.h"
+#include "ffi/partition.h"
+#include "ffi/plan.h"
+#include "ffi/reject.h"
+#include "ffi/xla_call.h"
+
+namespace splitk {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+using splitk::NameOf;
+
+const char* NameOf(Kind kind) {
+  constexpr const char* kNames[] = {"gemm", "partials", "reduce"};
+  return kNames[static_cast<int>(kind)];
+}
+
+const char* NameOf(Swizzle swizzle) {
+  constexpr const char* kNames[] = {"auto", "identity", "horizontal"};
+  return kNames[static_cast<int>(swizzle)];
+}
+
+// The value up to `last` that has this name.
+template <class Enum>
+Enum Parse(const char* what, const std::string& name, Enum last) {
+  std::string known;
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    const char* candidate = NameOf(static_cast<Enum>(value));
+    if (name == candidate) return static_cast<Enum>(value);
+    known += (value ? ", " : "") + std::string(candidate);
+  }
+  Reject(what, " is \"", name, "\"; it must be one of ", known);
+}
+
+// Prints every property, so that a new field cannot be left out.
+nb::str Repr(nb::handle self) {
+  nb::list fields;
+  for (auto [name, member] : nb::dict(self.type().attr("__dict__"))) {
+    if (nb::hasattr(member, "fget")) fields.append(nb::str("{}={!r}").format(name, self.attr(name)));
+  }
+  return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(fields));
+}
+
+void BindCallClasses(nb::module_& module) {
+  nb::class_<Array>(module, "Array")
+      .def(
+          "__init__",
+          [](Array* self, const std::string& dtype, std::vector<int64_t> shape, std::vector<int64_t> axes,
+             uintptr_t data) {
+            const DType type = Parse("dtype", dtype, DType::kE5M2);
+            new (self) Array{reinterpret_cast<void*>(data), type, std::move(shape), std::move(axes)};
+          },
+          "dtype"_a, "shape"_a, "axes"_a, "data"_a = 0);
+
+  using Optional = std::optional<Array>;
+  nb::class_<Call>(module, "Call")
+      .def(
+          "__init__",
+          [](Call* self, const std::string& kind, const Array& a, const Array& out, Optional b, Optional alpha,
+             Optional beta, Optional c, Optional bias, double alpha_value, double beta_value, int64_t activation,
+             bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant) {
+            new (self) Call{Parse("kind", kind, Kind::kReduce),
+                            {a, b, out, alpha, beta, c, bias},
+                            alpha_value,
+                            beta_value,
+                            activation,
+                            slices,
+                            reduction,
+                            swizzle,
+                            highest,
+                            symmetric,
+                            batch_invariant};
+          },
+          "kind"_a, nb::kw_only(), "a"_a, "out"_a, "b"_a = nb::none(), "alpha"_a = nb::none(), "beta"_a = nb::none(),
+          "c"_a = nb::none(), "bias"_a = nb::none(), "alpha_value"_a = 1.0, "beta_value"_a = 1.0, "activation"_a = 0,
+          "highest"_a = false, "symmetric"_a = false, "slices"_a = 0, "reduction"_a = 0, "swizzle"_a = 0,
+          "batch_invariant"_a = false);
+}
+
+void BindPlanClasses(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<bool, int, int, bool>(), "gpu"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper"_a)
+      .def_ro("gpu", &Device::gpu)
+      .def_ro("multiprocessors", &Device::multiprocessors)
+      .def_ro("shared_bytes", &Device::shared_bytes)
+      .def_ro("hopper", &Device::hopper)
+      .def("__repr__", Repr);
+
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<>())
+      .def_prop_rw(
+          "kernel", [](const Plan& plan) { return NameOf(plan.kernel); },
+          [](Plan& plan, const std::string& name) { plan.kernel = Parse("kernel", name, Kernel::kGemv); })
+      .def_rw("swap", &Plan::swap)
+      .def_rw("tile_rows", &Plan::tile_rows)
+      .def_rw("tile_cols", &Plan::tile_cols)
+      .def_rw("mirror", &Plan::mirror)
+      .def_prop_rw(
+          "swizzle", [](const Plan& plan) { return NameOf(plan.swizzle); },
+          [](Plan& plan, const std::string& name) { plan.swizzle = Parse("swizzle", name, Swizzle::kHorizontal); })
+      .def_rw("slices", &Plan::slices)
+      .def_rw("runs", &Plan::runs)
+      .def_rw("cluster", &Plan::cluster)
+      .def_rw("workspace", &Plan::workspace)
+      .def_rw("workspace_bytes", &Plan::workspace_bytes)
+      .def_rw("warp_rows", &Plan::warp_rows)
+      .def_rw("warp_cols", &Plan::warp_cols)
+      .def_rw("k_warps", &Plan::k_warps)
+      .def_rw("stage_k", &Plan::stage_k)
+      .def_rw("stages", &Plan::stages)
+      .def_rw("variant", &Plan::variant)
+      .def_rw("microseconds", &Plan::microseconds)
+      .def("__copy__", [](const Plan& plan) { return plan; })
+      .def("__deepcopy__", [](const Plan& plan, nb::handle) { return plan; })
+      .def("__repr__", Repr);
+}
+
+Problem DescribeForPlanner(const Call& call) {
+  const Problem problem = Describe(call);
+  if (problem.kind == Kind::kReduce) Reject("reduce has no plan");
+  if (problem.empty()) Reject("an empty result has no plan");
+  return problem;
+}
+
+void Launch(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t workspace_bytes) {
+  const Problem problem = Describe(call);
+  for (const std::optional<Array>& array : call.arrays) {
+    if (!array || std::count(array->shape.begin(), array->shape.end(), 0) > 0) continue;
+    if (!array->data || reinterpret_cast<uintptr_t>(array->data) % SizeOf(array->dtype) != 0) {
+      Reject("the address of a ", NameOf(array->dtype), " array, ", array->data, ", is null or misaligned");
+    }
+  }
+  cpu::RunInOrder(cpu::MakeStages(problem, plan, reinterpret_cast<void*>(workspace), workspace_bytes));
+}
+
+nb::dict Handlers() {
+  nb::dict handlers;
+  for (Kind kind : {Kind::kGemm, Kind::kPartials, Kind::kReduce}) {
+    handlers[TargetName(kind)] = nb::capsule(reinterpret_cast<void*>(cpu::HandlerOf(kind)));
+  }
+  return handlers;
+}
+
+void Bind(nb::module_& module) {
+  BindCallClasses(module);
+  BindPlanClasses(module);
+  module.def("device_named", DeviceNamed, "name"_a);
+  module.def(
+      "plan",
+      [](const Call& call, const Device& device, int64_t workspace_bytes) {
+        return MakePlan(DescribeForPlanner(call), device, workspace_bytes);
+      },
+      "call"_a, "device"_a, "workspace_bytes"_a);
+  module.def(
+      "candidates",
+      [](const Call& call, const Device& device, int64_t workspace_bytes) {
+        return Candidates(DescribeForPlanner(call), device, workspace_bytes);
+      },
+      "call"_a, "device"_a, "workspace_bytes"_a);
+  module.def("launch", Launch, "call"_a, "plan"_a.none(), "workspace"_a, "workspace_bytes"_a,
+             nb::call_guard<nb::gil_scoped_release>());
+  module.def("handlers", Handlers);
+
+  module.attr("JAXLIB_VERSION") = SPLITK_JAXLIB_VERSION;
+  module.attr("UNIT") = kUnit;
+  module.attr("MAX_SLICES") = kMaxSlices;
+  module.attr("MAX_CLUSTER") = kMaxCluster;
+  module.attr("MAX_BATCH_AXES") = kMaxBatchAxes;
+  module.attr("MAX_EXTENT") = kMaxExtent;
+}
+
+}  // namespace
+}  // namespace splitk
+
+NB_MODULE(_cpu, module) { splitk::Bind(module); }

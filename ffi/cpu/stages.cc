@@ -1,0 +1,176 @@
+// The workspace holds accumulators as a dense [slice, entry, m, n] array, so a product that goes through it is a
+// kPartials problem followed by a kReduce problem.
+#include "ffi/cpu/stages.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "ffi/cpu/planner.h"
+#include "ffi/cpu/tile.h"
+#include "ffi/epilogue.h"
+#include "ffi/partition.h"
+#include "ffi/reject.h"
+#include "ffi/swizzle.h"
+
+namespace splitk::cpu {
+namespace {
+
+constexpr int kReduceWidth = 256;             // Sums that are carried through the slices together.
+constexpr int64_t kReduceTaskWork = 1 << 16;  // Elements read by one task.
+
+Matrix Advanced(Matrix matrix, int64_t elements) {
+  matrix.data = static_cast<char*>(matrix.data) + elements * SizeOf(matrix.dtype);
+  return matrix;
+}
+
+// A task is one slice of one tile.
+template <class Acc>
+class Product {
+ public:
+  Product(const Problem& problem, const Plan& plan)
+      : p_(problem),
+        plan_(plan),
+        partition_(p_.k, plan.slices, plan.runs),
+        order_(plan.swizzle, CeilDiv(p_.m, plan.tile_rows), CeilDiv(p_.n, plan.tile_cols), plan.mirror, plan.swap),
+        tiles_(p_.entries * order_.tiles()) {}
+
+  int64_t tasks() const { return tiles_ * plan_.slices; }
+
+  void operator()(int64_t task) const {
+    const uint32_t slice = static_cast<uint32_t>(task / tiles_);
+    const TileIndex index = order_(static_cast<uint32_t>(task % tiles_));
+    const int64_t row = int64_t{index.row} * plan_.tile_rows, col = int64_t{index.col} * plan_.tile_cols;
+    Tile tile;
+    tile.a = Advanced(p_.a, p_.batch.Offset(kA, index.entry) + row * p_.a.row_stride);
+    tile.b = Advanced(p_.b, p_.batch.Offset(kB, index.entry) + col * p_.b.row_stride);
+    tile.rows = static_cast<int>(std::min<int64_t>(plan_.tile_rows, p_.m - row));
+    tile.cols = static_cast<int>(std::min<int64_t>(plan_.tile_cols, p_.n - col));
+    tile.variant = static_cast<CpuVariant>(plan_.variant);
+    tile.diagonal = plan_.mirror && row == col;
+
+    const std::unique_ptr<Acc[]> sums(new Acc[2 * kMaxCpuTile * kMaxCpuTile]);
+    SumSlice(tile, partition_.Slice(slice), sums.get(), sums.get() + kMaxCpuTile * kMaxCpuTile);
+
+    const Writer<Acc> write(p_.epilogue, p_.batch, index.entry, slice * p_.slice_stride);
+    for (int i = 0; i < tile.rows; ++i) {
+      for (int j = tile.diagonal ? i : 0; j < tile.cols; ++j) {
+        write(row + i, col + j, sums[i * kMaxCpuTile + j]);
+        if (plan_.mirror && row + i != col + j) write(col + j, row + i, sums[i * kMaxCpuTile + j]);
+      }
+    }
+  }
+
+ private:
+  void SumSlice(const Tile& tile, Range units, Acc* sums, Acc* run_sums) const {
+    Runs runs = partition_.RunsOf(units);
+    int64_t begin = int64_t{units.begin} * kUnit;
+    for (int run = 0; run < runs.count(); ++run) {
+      Tile part = tile;
+      part.a = Advanced(tile.a, begin * tile.a.col_stride);
+      part.b = Advanced(tile.b, begin * tile.b.col_stride);
+      part.k = std::min(int64_t{runs.Next()} * kUnit, p_.k - begin);
+      begin += part.k;
+      Multiply(part, run == 0 ? sums : run_sums);
+      if (run == 0) continue;
+      for (int i = 0; i < tile.rows; ++i) {
+        for (int j = tile.diagonal ? i : 0; j < tile.cols; ++j) {
+          sums[i * kMaxCpuTile + j] = Add(sums[i * kMaxCpuTile + j], run_sums[i * kMaxCpuTile + j]);
+        }
+      }
+    }
+  }
+
+  Problem p_;
+  Plan plan_;
+  Partition partition_;
+  TileOrder order_;
+  int64_t tiles_;
+};
+
+// A task is a range of the output's elements, counted as [entry, m, n].
+template <class Acc>
+class Reducer {
+ public:
+  explicit Reducer(const Problem& problem)
+      : p_(problem),
+        elements_(p_.entries * p_.m * p_.n),
+        per_task_(RoundUp(CeilDiv(kReduceTaskWork, p_.k + 1), kReduceWidth)) {}
+
+  int64_t tasks() const { return CeilDiv(elements_, per_task_); }
+
+  void operator()(int64_t task) const {
+    const int64_t end = std::min((task + 1) * per_task_, elements_);
+    for (int64_t element = task * per_task_; element < end;) {
+      const int64_t line = element / p_.n, col = element % p_.n;
+      const int count = static_cast<int>(std::min({int64_t{kReduceWidth}, p_.n - col, end - element}));
+      Reduce(static_cast<uint32_t>(line / p_.m), line % p_.m, col, count);
+      element += count;
+    }
+  }
+
+ private:
+  void Reduce(uint32_t entry, int64_t row, int64_t col, int count) const {
+    const Matrix& a = p_.a;
+    const int64_t first = p_.batch.Offset(kA, entry) + row * a.row_stride + col * a.col_stride;
+    Acc sums[kReduceWidth] = {};
+    for (int64_t slice = 0; slice < p_.k; ++slice) {
+      for (int j = 0; j < count; ++j) {
+        const Acc term = LoadAs<Acc>(a.data, a.dtype, first + slice * p_.slice_stride + j * a.col_stride);
+        sums[j] = slice == 0 ? term : Add(sums[j], term);
+      }
+    }
+    const Writer<Acc> write(p_.epilogue, p_.batch, entry);
+    for (int j = 0; j < count; ++j) write(row, col + j, sums[j]);
+  }
+
+  Problem p_;
+  int64_t elements_, per_task_;
+};
+
+template <template <class> class Tasks, class... Args>
+Stage StageOf(const Problem& p, const Args&... args) {
+  const auto stage = [](auto tasks) { return Stage{tasks.tasks(), tasks}; };
+  if (p.accumulator() == DType::kF64) return stage(Tasks<double>(p, args...));
+  if (p.accumulator() == DType::kI32) return stage(Tasks<int32_t>(p, args...));
+  return stage(Tasks<float>(p, args...));
+}
+
+// Returns the workspace as a matrix, and gives `role` its batch strides and the problem its slice stride.
+Matrix PlaceWorkspace(Problem& p, Role role, void* workspace) {
+  int64_t stride = p.m * p.n;
+  for (int axis = 0; axis < p.batch.rank; ++axis) {
+    p.batch.stride[role][axis] = stride;
+    stride *= p.batch.size[axis].value();
+  }
+  p.slice_stride = stride;
+  return {workspace, p.n, 1, p.accumulator(), true};
+}
+
+}  // namespace
+
+std::vector<Stage> MakeStages(const Problem& problem, const std::optional<Plan>& given, void* workspace,
+                              int64_t workspace_bytes) {
+  if (problem.empty()) return {};
+  if (problem.kind == Kind::kReduce) return {StageOf<Reducer>(problem)};
+
+  const Plan plan = given ? *given : CpuCandidates(problem, workspace_bytes).front();
+  CheckCpuPlan(problem, plan, workspace_bytes);
+  const Problem p = plan.swap ? Swapped(problem) : problem;
+  if (!plan.workspace) return {StageOf<Product>(p, plan)};
+  if (!workspace || reinterpret_cast<uintptr_t>(workspace) % SizeOf(p.accumulator()) != 0) {
+    Reject("the workspace's address, ", workspace, ", is null or misaligned");
+  }
+
+  Problem partials = p;
+  partials.kind = Kind::kPartials;
+  partials.epilogue = Epilogue{};
+  partials.epilogue.out = PlaceWorkspace(partials, kOut, workspace);
+
+  Problem reduce = p;
+  reduce.a = PlaceWorkspace(reduce, kA, workspace);
+  reduce.kind = Kind::kReduce;
+  reduce.k = plan.slices;
+  return {StageOf<Product>(partials, plan), StageOf<Reducer>(reduce)};
+}
+
+}  // namespace splitk::cpu

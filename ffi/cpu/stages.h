@@ -1,0 +1,30 @@
+// A call on the CPU, as stages of independent tasks. Who runs which task, and when, never changes a bit.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "ffi/plan.h"
+
+namespace splitk::cpu {
+
+struct Stage {
+  int64_t tasks;
+  std::function<void(int64_t task)> run;
+};
+
+// Each stage must finish before the next starts. There are none for an empty result, and two with a workspace.
+// Without a plan, the planner's best is used. Throws std::invalid_argument if the plan cannot run.
+std::vector<Stage> MakeStages(const Problem& problem, const std::optional<Plan>& plan, void* workspace,
+                              int64_t workspace_bytes);
+
+// Runs every task on this thread.
+inline void RunInOrder(const std::vector<Stage>& stages) {
+  for (const Stage& stage : stages) {
+    for (int64_t task = 0; task < stage.tasks; ++task) stage.run(task);
+  }
+}
+
+}  // namespace splitk::cpu
