@@ -1,6 +1,7 @@
 #include "ffi/cpu/planner.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ffi/partition.h"
 #include "ffi/reject.h"
@@ -21,15 +22,24 @@ int TileSize(int64_t extent) {
   return static_cast<int>(tiles == 1 ? extent : RoundUp(CeilDiv(extent, tiles), 16));
 }
 
-Plan Tiled(const Problem& p, bool swap, CpuVariant variant) {
+Plan Tiled(const Problem& p, bool swap) {
   Plan plan;
   plan.swap = swap;
-  plan.variant = variant;
   plan.mirror = p.symmetric;
   plan.tile_rows = TileSize(swap ? p.n : p.m);
   plan.tile_cols = TileSize(swap ? p.m : p.n);
   plan.swizzle = p.options.swizzle == Swizzle::kAuto ? Swizzle::kIdentity : p.options.swizzle;
   return plan;
+}
+
+// Roughly, per step along K, with N across 32-byte vectors. It only has to tell which way round is quicker.
+double Cycles(const Problem& p) {
+  const double rows = TileSize(p.m), cols = TileSize(p.n);
+  const double vectors = CeilDiv(TileSize(p.n), 32 / SizeOf(p.accumulator()));
+  // Two multiply-adds start in a cycle, but each waits four cycles for the last one on its accumulator.
+  const double arithmetic = std::max(rows * vectors / 2, 4 * std::ceil(vectors / 2));
+  const double transposition = p.b.row_stride > 1 ? cols : 0;
+  return (arithmetic + transposition) * (p.m / rows) * (p.n / cols);
 }
 
 int64_t WantedSlices(const Problem& p, const Plan& plan) {
@@ -78,7 +88,9 @@ std::vector<Plan> CpuCandidates(const Problem& p, int64_t workspace_bytes) {
     Reject("reduction=\"cluster\" needs a Hopper GPU; on a CPU use \"auto\" or \"workspace\"");
   }
   std::vector<Plan> plans;
-  for (bool swap : {false, true}) AddSliced(p, Tiled(p, swap, kAcrossColumns), workspace_bytes, plans);
+  const bool swap = Cycles(Swapped(p)) < Cycles(p);
+  AddSliced(p, Tiled(p, swap), workspace_bytes, plans);
+  AddSliced(p, Tiled(p, !swap), workspace_bytes, plans);
   if (plans.empty()) {
     Reject("the forced options need a workspace of ", std::max(p.options.slices, 1), " x ", SliceBytes(p),
            " bytes, but it has ", workspace_bytes);
@@ -91,7 +103,7 @@ void CheckCpuPlan(const Problem& p, const Plan& plan, int64_t workspace_bytes) {
     if (value < least || value > most) Reject("the plan's ", name, " is ", value, ", not ", least, " to ", most);
   };
   if (plan.kernel != Kernel::kCpu) Reject("the CPU cannot run the ", NameOf(plan.kernel), " kernel");
-  check_range("variant", plan.variant, kAcrossColumns, kAlongK);
+  check_range("variant", plan.variant, kBestInstructions, kBaselineInstructions);
   check_range("tile_rows", plan.tile_rows, 1, kMaxCpuTile);
   check_range("tile_cols", plan.tile_cols, 1, kMaxCpuTile);
   check_range("slices", plan.slices, 1, kMaxSlices);

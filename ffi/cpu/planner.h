@@ -8,14 +8,11 @@
 
 namespace splitk {
 
-// The largest tile, which sizes each thread's scratch memory.
+// A tile's sums and one block of each operand stay in a core's L2 cache up to this many rows and columns.
 constexpr int kMaxCpuTile = 144;
 
-// The kernels: what the lanes of a vector hold.
-enum CpuVariant : int {
-  kAcrossColumns = 0,  // Neighbouring outputs, each summed in K's order. Batch invariance needs this one.
-  kAlongK = 1,         // Neighbouring terms of one output, for outputs too narrow to fill a vector.
-};
+// The planner always asks for the best instruction set that the machine has. Tests ask for the baseline too.
+enum CpuVariant : int { kBestInstructions = 0, kBaselineInstructions = 1 };
 
 // Every plan that honours the options and fits the workspace, best first. Throws std::invalid_argument if none does.
 std::vector<Plan> CpuCandidates(const Problem& problem, int64_t workspace_bytes);

@@ -3,7 +3,6 @@
 #include "ffi/cpu/stages.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "ffi/cpu/planner.h"
 #include "ffi/cpu/tile.h"
@@ -48,36 +47,33 @@ class Product {
     tile.variant = static_cast<CpuVariant>(plan_.variant);
     tile.diagonal = plan_.mirror && row == col;
 
-    const std::unique_ptr<Acc[]> sums(new Acc[2 * kMaxCpuTile * kMaxCpuTile]);
-    SumSlice(tile, partition_.Slice(slice), sums.get(), sums.get() + kMaxCpuTile * kMaxCpuTile);
-
+    const int pitch = SumsPitch(tile.cols);
+    const std::vector<Acc> sums = SumSlice(tile, partition_.Slice(slice));
     const Writer<Acc> write(p_.epilogue, p_.batch, index.entry, slice * p_.slice_stride);
     for (int i = 0; i < tile.rows; ++i) {
       for (int j = tile.diagonal ? i : 0; j < tile.cols; ++j) {
-        write(row + i, col + j, sums[i * kMaxCpuTile + j]);
-        if (plan_.mirror && row + i != col + j) write(col + j, row + i, sums[i * kMaxCpuTile + j]);
+        write(row + i, col + j, sums[i * pitch + j]);
+        if (plan_.mirror && row + i != col + j) write(col + j, row + i, sums[i * pitch + j]);
       }
     }
   }
 
  private:
-  void SumSlice(const Tile& tile, Range units, Acc* sums, Acc* run_sums) const {
+  std::vector<Acc> SumSlice(const Tile& tile, Range units) const {
+    std::vector<Acc> sums(tile.rows * SumsPitch(tile.cols)), run_sums;
     Runs runs = partition_.RunsOf(units);
     int64_t begin = int64_t{units.begin} * kUnit;
-    for (int run = 0; run < runs.count(); ++run) {
+    for (int run = 0; run < runs.count() && begin < p_.k; ++run) {
       Tile part = tile;
       part.a = Advanced(tile.a, begin * tile.a.col_stride);
       part.b = Advanced(tile.b, begin * tile.b.col_stride);
       part.k = std::min(int64_t{runs.Next()} * kUnit, p_.k - begin);
       begin += part.k;
-      Multiply(part, run == 0 ? sums : run_sums);
-      if (run == 0) continue;
-      for (int i = 0; i < tile.rows; ++i) {
-        for (int j = tile.diagonal ? i : 0; j < tile.cols; ++j) {
-          sums[i * kMaxCpuTile + j] = Add(sums[i * kMaxCpuTile + j], run_sums[i * kMaxCpuTile + j]);
-        }
-      }
+      if (run > 0) run_sums.assign(sums.size(), 0);
+      Accumulate(part, run > 0 ? run_sums.data() : sums.data());
+      for (size_t i = 0; i < run_sums.size(); ++i) sums[i] = Add(sums[i], run_sums[i]);
     }
+    return sums;
   }
 
   Problem p_;

@@ -1,44 +1,81 @@
+// Compiles the kernel once for each instruction set, and picks one at run time.
+//
+// Only the code inside a target region uses that target. Compiler flags would also apply to the inline functions of
+// every header, and the linker could then hand those copies to a machine that cannot run them.
 #include "ffi/cpu/tile.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstring>
+#include <memory>
+#include <type_traits>
 
 #include "ffi/epilogue.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 namespace splitk::cpu {
 namespace {
 
-template <class Acc>
-Acc Element(const Matrix& matrix, int64_t row, int64_t k) {
-  const int64_t index = row * matrix.row_stride + k * matrix.col_stride;
-  if (SizeOf(matrix.dtype) > 1) return LoadAs<Acc>(matrix.data, matrix.dtype, index);
-  const uint8_t bits = static_cast<const uint8_t*>(matrix.data)[index];
-  if (matrix.dtype == DType::kI8) return static_cast<int8_t>(bits);
-  if (matrix.dtype == DType::kE5M2) return FromF16(bits << 8);
-  return (bits & 0x7f) == 0x7f ? NAN : 256 * FromF16((bits & 0x80) << 8 | (bits & 0x7f) << 7);
-}
+namespace baseline {
+
+using Floats = float __attribute__((vector_size(16)));
+using Doubles = double __attribute__((vector_size(16)));
+
+#if defined(__aarch64__)
+inline Floats MultiplyAdd(Floats x, Floats y, Floats sum) { return vfmaq_f32(sum, x, y); }
+inline Doubles MultiplyAdd(Doubles x, Doubles y, Doubles sum) { return vfmaq_f64(sum, x, y); }
+#else
+inline Floats MultiplyAdd(Floats x, Floats y, Floats sum) { return x * y + sum; }
+inline Doubles MultiplyAdd(Doubles x, Doubles y, Doubles sum) { return x * y + sum; }
+#endif
+
+#include "ffi/cpu/kernel.h"
+
+}  // namespace baseline
+
+#if defined(__x86_64__)
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC push_options
+#pragma GCC target("avx2,fma")
+#endif
+namespace avx2 {
+
+using Floats = float __attribute__((vector_size(32)));
+using Doubles = double __attribute__((vector_size(32)));
+
+inline Floats MultiplyAdd(Floats x, Floats y, Floats sum) { return _mm256_fmadd_ps(x, y, sum); }
+inline Doubles MultiplyAdd(Doubles x, Doubles y, Doubles sum) { return _mm256_fmadd_pd(x, y, sum); }
+
+#include "ffi/cpu/kernel.h"
+
+}  // namespace avx2
+#if defined(__clang__)
+#pragma clang attribute pop
+#else
+#pragma GCC pop_options
+#endif
+#endif
 
 }  // namespace
 
 template <class Acc>
-void Multiply(const Tile& tile, Acc* sums) {
-  for (int row = 0; row < tile.rows; ++row) {
-    for (int col = 0; col < tile.cols; ++col) {
-      Acc sum = 0;
-      for (int64_t first = 0; first < tile.k; first += 128) {
-        Acc chain = 0;
-        for (int64_t k = first; k < std::min(first + 128, tile.k); ++k) {
-          chain += Element<Acc>(tile.a, row, k) * Element<Acc>(tile.b, col, k);
-        }
-        sum = Add(sum, chain);
-      }
-      sums[row * kMaxCpuTile + col] = sum;
-    }
+void Accumulate(const Tile& tile, Acc* sums) {
+#if defined(__x86_64__)
+  if (tile.variant == kBestInstructions && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return avx2::Kernel<Acc>::Run(tile, sums);
   }
+#endif
+  baseline::Kernel<Acc>::Run(tile, sums);
 }
 
-template void Multiply(const Tile&, float*);
-template void Multiply(const Tile&, double*);
-template void Multiply(const Tile&, int32_t*);
+template void Accumulate(const Tile&, float*);
+template void Accumulate(const Tile&, double*);
+template void Accumulate(const Tile&, int32_t*);
 
 }  // namespace splitk::cpu

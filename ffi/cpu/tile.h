@@ -1,4 +1,4 @@
-// What the CPU's kernels do: the sums of one output tile over one run of K.
+// What the CPU's kernel does: the sums of one output tile over one run of K.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +17,15 @@ struct Tile {
   bool diagonal;  // `b` is `a`, and only the sums with row <= col are wanted.
 };
 
-// Writes sum (row, col) to sums[row * kMaxCpuTile + col]. Acc is float, double or int32_t.
+// A row of sums is padded to whole vectors.
+constexpr int SumsPitch(int cols) { return RoundUp(cols, 8); }
+
+// Adds the tile's products to sums[row * SumsPitch(cols) + col], and leaves junk in the sums that are not wanted.
+// Acc is float, double or int32_t.
+//
+// Every sum is built alike, whatever the tile, the layouts and the order of the operands: K is cut into chains of a
+// fixed length, a chain is multiply-added in K's order from zero, and the chains are added to the sum in turn.
 template <class Acc>
-void Multiply(const Tile& tile, Acc* sums);
+void Accumulate(const Tile& tile, Acc* sums);
 
 }  // namespace splitk::cpu

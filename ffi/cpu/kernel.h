@@ -1,0 +1,228 @@
+// The CPU's kernel. tile.cc includes this once for each instruction set, in a namespace that defines the vectors
+// Floats and Doubles and their MultiplyAdd, so it has no include guard and no includes.
+//
+// One chain at a time, both operands are staged as floats or doubles, and blocks of sums are built in registers: an
+// element of `a` is broadcast and multiplied by vectors that run across `b`'s columns. Lanes never mix, so whatever
+// the lanes beyond the last column hold reaches no wanted sum.
+
+// Short enough to keep rounding errors small, and for a chain of int8 products to be exact in a float.
+constexpr int kChain = 128;
+constexpr int kCacheLine = 64;
+
+inline float FromE4M3(uint8_t bits) {
+  // Moved into an f16, whose exponent's bias is larger by 8, every value but NaN is 256 times too small.
+  const uint16_t magnitude = bits & 0x7f;
+  return 256 * FromF16((bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7));
+}
+
+template <DType kType, class Real>
+inline Real Element(const void* data, int64_t index) {
+  if constexpr (kType == DType::kI8) return static_cast<const int8_t*>(data)[index];
+  if constexpr (kType == DType::kE4M3) return FromE4M3(static_cast<const uint8_t*>(data)[index]);
+  if constexpr (kType == DType::kE5M2) return FromF16(static_cast<const uint8_t*>(data)[index] << 8);
+  return LoadAs<Real>(data, kType, index);
+}
+
+// Converts `lines` runs of `width` neighbouring elements.
+template <DType kType, class Real>
+void ConvertLines(const void* from, int64_t from_pitch, Real* __restrict to, int to_pitch, int lines, int width) {
+  for (int line = 0; line < lines; ++line) {
+    for (int i = 0; i < width; ++i) to[line * to_pitch + i] = Element<kType, Real>(from, line * from_pitch + i);
+  }
+}
+
+// Stages one operand of a tile, a chain at a time.
+template <class Real>
+class Stager {
+ public:
+  static constexpr int kLanes = sizeof(Floats) / sizeof(Real);
+
+  // Element (row, k) of the chain is at data[row * row_stride + k * k_stride].
+  struct Panel {
+    const Real* data;
+    int row_stride, k_stride;
+  };
+
+  Stager(const Matrix& matrix, int rows, int64_t k)
+      : matrix_(matrix),
+        convert_(ConverterOf(matrix.dtype)),
+        rows_(rows),
+        k_(k),
+        pitch_(PitchFor(rows)),
+        buffer_(new Line[CeilDiv(std::max(kChain * pitch_, rows * PitchFor(kChain)) + kLanes, kLineElements)]) {}
+
+  // In whichever orientation the operand has.
+  Panel Stage(int64_t first, int count) {
+    if (matrix_.row_stride <= 1) return StageAcross(first, count);
+    convert_(At(0, first), matrix_.row_stride, buffer(), PitchFor(kChain), rows_, count);
+    return {buffer(), PitchFor(kChain), 1};
+  }
+
+  // With a row stride of 1, and whole vectors readable at every k.
+  Panel StageAcross(int64_t first, int count) {
+    // Narrow rows that lie end to end keep that layout: a vector then overlaps the next k.
+    if (matrix_.row_stride <= 1 && matrix_.col_stride == rows_ && rows_ <= 2 * kLineElements) {
+      const bool followed = (k_ - first - count) * rows_ >= kLanes;
+      if (followed && SizeOf(matrix_.dtype) == sizeof(Real)) return {static_cast<const Real*>(At(0, first)), 1, rows_};
+      convert_(At(0, first), 0, buffer(), 0, 1, count * rows_);
+      std::fill_n(buffer() + count * rows_, kLanes, 0);
+      return {buffer(), 1, rows_};
+    }
+    if (first == 0 && rows_ % kLanes != 0) {
+      for (int k = 0; k < count; ++k) std::fill_n(buffer() + k * pitch_ + rows_ / kLanes * kLanes, kLanes, 0);
+    }
+    if (matrix_.row_stride <= 1) {
+      convert_(At(0, first), matrix_.col_stride, buffer(), pitch_, count, rows_);
+    } else {
+      Transpose(first, count);
+    }
+    return {buffer(), 1, pitch_};
+  }
+
+  // Asks for part `part` of `parts` of the chain that starts at `first`, so that it arrives during the arithmetic.
+  void Prefetch(int64_t first, int part, int parts) const {
+    const int count = static_cast<int>(std::min<int64_t>(kChain, k_ - first));
+    if (count <= 0) return;
+    const bool across = matrix_.row_stride <= 1;
+    const int lines = across ? count : rows_, bytes = (across ? rows_ : count) * SizeOf(matrix_.dtype);
+    if (across && matrix_.col_stride == rows_ && bytes <= kCacheLine) return;  // The hardware keeps up with these.
+    for (int line = lines * part / parts, end = lines * (part + 1) / parts; line < end; ++line) {
+      const char* start = static_cast<const char*>(across ? At(0, first + line) : At(line, first));
+      for (int byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(start + byte, 0, 2);
+      __builtin_prefetch(start + bytes - 1, 0, 2);
+    }
+  }
+
+ private:
+  static constexpr int kLineElements = kCacheLine / sizeof(Real);
+  struct alignas(kCacheLine) Line {
+    Real elements[kLineElements];
+  };
+  using Converter = void (*)(const void*, int64_t, Real*, int, int, int);
+
+  // An odd number of cache lines, so that a column spreads over all of the cache's sets.
+  static constexpr int PitchFor(int width) { return (CeilDiv(width, kLineElements) | 1) * kLineElements; }
+
+  static Converter ConverterOf(DType type) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return ConvertLines<DType::kF64, Real>;
+    } else {
+      if (type == DType::kF16) return ConvertLines<DType::kF16, Real>;
+      if (type == DType::kBF16) return ConvertLines<DType::kBF16, Real>;
+      if (type == DType::kI8) return ConvertLines<DType::kI8, Real>;
+      if (type == DType::kE4M3) return ConvertLines<DType::kE4M3, Real>;
+      if (type == DType::kE5M2) return ConvertLines<DType::kE5M2, Real>;
+      return ConvertLines<DType::kF32, Real>;
+    }
+  }
+
+  Real* buffer() const { return reinterpret_cast<Real*>(buffer_.get()); }
+
+  const void* At(int64_t row, int64_t k) const {
+    const int64_t index = row * matrix_.row_stride + k * matrix_.col_stride;
+    return static_cast<const char*>(matrix_.data) + index * SizeOf(matrix_.dtype);
+  }
+
+  // A vector's worth of rows at a time, which a compiler turns into shuffles.
+  void Transpose(int64_t first, int count) {
+    alignas(kCacheLine) Real lines[kLanes][kChain];
+    for (int row = 0; row < rows_; row += kLanes) {
+      const int height = std::min(kLanes, rows_ - row);
+      convert_(At(row, first), matrix_.row_stride, lines[0], kChain, height, count);
+      for (int i = height; i < kLanes; ++i) std::fill_n(lines[i], count, 0);
+      Real* to = buffer() + row;
+      for (int k = 0; k < count; ++k, to += pitch_) {
+        for (int i = 0; i < kLanes; ++i) to[i] = lines[i][k];
+      }
+    }
+  }
+
+  const Matrix matrix_;
+  const Converter convert_;
+  const int rows_;
+  const int64_t k_;
+  const int pitch_;
+  const std::unique_ptr<Line[]> buffer_;
+};
+
+template <class Acc>
+class Kernel {
+ public:
+  static void Run(const Tile& tile, Acc* sums) {
+    Stager<Real> a_stager(tile.a, tile.rows, tile.k), b_stager(tile.b, tile.cols, tile.k);
+    const int pitch = SumsPitch(tile.cols), strips = CeilDiv(tile.cols, 2 * kLanes);
+    for (int64_t first = 0; first < tile.k; first += kChain) {
+      const int count = static_cast<int>(std::min<int64_t>(kChain, tile.k - first));
+      const Panel b = b_stager.StageAcross(first, count);
+      const Panel a = tile.diagonal ? b : a_stager.Stage(first, count);
+      for (int strip = 0; strip < strips; ++strip) {
+        const int col = strip * 2 * kLanes;
+        const int rows = tile.diagonal ? std::min(tile.rows, col + 2 * kLanes) : tile.rows;
+        const bool wide = tile.cols - col > kLanes;
+        const int blocks = CeilDiv(rows, wide ? kWideRows : kNarrowRows);
+        for (int block = 0, row = 0; block < blocks; ++block) {
+          b_stager.Prefetch(first + kChain, strip * blocks + block, strips * blocks);
+          if (!tile.diagonal) a_stager.Prefetch(first + kChain, strip * blocks + block, strips * blocks);
+          const int height = (rows - row) / (blocks - block);
+          const Block work = {a.data + row * a.row_stride, b.data + col, a.row_stride, a.k_stride, b.k_stride, count,
+                              sums + row * pitch + col,    pitch};
+          wide ? Multiply<kWideRows, 2>(work, height) : Multiply<kNarrowRows, 1>(work, height);
+          row += height;
+        }
+      }
+    }
+  }
+
+ private:
+  using Real = typename Writer<Acc>::Real;
+  using Vector = std::conditional_t<std::is_same_v<Real, double>, Doubles, Floats>;
+  using Panel = typename Stager<Real>::Panel;
+  static constexpr int kLanes = Stager<Real>::kLanes;
+  // The most rows of a block that is two vectors wide, and one. Either fits 16 registers.
+  static constexpr int kWideRows = 6, kNarrowRows = 8;
+
+  struct Block {
+    const Real *a, *b;
+    int64_t a_row_stride, a_k_stride, b_k_stride;
+    int count;
+    Acc* sums;
+    int pitch;
+  };
+
+  template <int kRows, int kVectors>
+  static void Multiply(const Block& block, int rows) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return Multiply<kRows - 1, kVectors>(block, rows);
+    }
+    Vector chains[kRows][kVectors] = {};
+    const Real *a = block.a, *b = block.b;
+    for (int k = 0; k < block.count; ++k) {
+      Vector columns[kVectors];
+#pragma GCC unroll 2
+      for (int j = 0; j < kVectors; ++j)
+        std::memcpy(&columns[j], b + k * block.b_k_stride + j * kLanes, sizeof(Vector));
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) {
+        const Vector element = a[i * block.a_row_stride + k * block.a_k_stride] - Vector{};  // Broadcasts, even -0.
+#pragma GCC unroll 2
+        for (int j = 0; j < kVectors; ++j) chains[i][j] = MultiplyAdd(element, columns[j], chains[i][j]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 2
+      for (int j = 0; j < kVectors; ++j) AddChain(chains[i][j], block.sums + i * block.pitch + j * kLanes);
+    }
+  }
+
+  static void AddChain(Vector chain, Acc* sums) {
+    if constexpr (std::is_integral_v<Acc>) {
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] = Add(sums[lane], static_cast<Acc>(chain[lane]));
+    } else {
+      Vector sum;
+      std::memcpy(&sum, sums, sizeof(sum));
+      sum += chain;
+      std::memcpy(sums, &sum, sizeof(sum));
+    }
+  }
+};

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Builds the driver with AddressSanitizer and UBSan, and runs it:  tests/sanitize/run.sh [count [first seed]]
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+driver=$(mktemp)
+trap 'rm -f "$driver"' EXIT
+"${CXX:-c++}" -std=c++17 -I. -O1 -g1 -ffp-contract=off -Wall -Wextra \
+  -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
+  tests/sanitize/driver.cc ffi/call.cc ffi/planner/*.cc ffi/cpu/{planner,stages,tile}.cc -o "$driver"
+"$driver" "$@"
