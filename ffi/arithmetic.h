@@ -23,15 +23,15 @@ class Divisor {
  public:
   Divisor() = default;
   explicit Divisor(uint32_t value) : value_(value) {
-    const uint64_t inverse = value > 1 ? ~uint64_t{0} / value + 1 : 0;
-    high_ = static_cast<uint32_t>(inverse >> 32);
-    low_ = static_cast<uint32_t>(inverse);
+    while (uint64_t{1} << shift_ < value) ++shift_;
+    // The multiplier has 33 bits, and its top one is left implicit.
+    if (value > 0) multiplier_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value) << 32) / value + 1);
   }
 
   SPLITK_INLINE uint32_t value() const { return value_; }
 
   SPLITK_INLINE uint32_t Divide(uint32_t n) const {
-    return value_ == 1 ? n : static_cast<uint32_t>((uint64_t{n} * high_ + (uint64_t{n} * low_ >> 32)) >> 32);
+    return static_cast<uint32_t>(((uint64_t{n} * multiplier_ >> 32) + n) >> shift_);
   }
 
   // Takes the fastest digit off a mixed-radix index: returns the remainder and leaves the quotient.
@@ -43,7 +43,7 @@ class Divisor {
   }
 
  private:
-  uint32_t value_ = 1, high_ = 0, low_ = 0;
+  uint32_t value_ = 1, multiplier_ = 1, shift_ = 0;
 };
 
 }  // namespace splitk

@@ -16,20 +16,8 @@ namespace splitk {
 
 enum class DType : uint8_t { kF16, kBF16, kF32, kF64, kI8, kI32, kE4M3, kE5M2 };
 
-SPLITK_INLINE constexpr int SizeOf(DType type) {
-  switch (type) {
-    case DType::kF64:
-      return 8;
-    case DType::kF32:
-    case DType::kI32:
-      return 4;
-    case DType::kF16:
-    case DType::kBF16:
-      return 2;
-    default:
-      return 1;
-  }
-}
+// One hexadecimal digit per type, the first type last.
+SPLITK_INLINE constexpr int SizeOf(DType type) { return 0x11418422 >> 4 * static_cast<int>(type) & 15; }
 
 // NumPy's name for the type.
 constexpr const char* NameOf(DType type) {

@@ -76,8 +76,12 @@ class Writer {
     return BitCast<Acc>(Activate(e_.activation, std::fma(alpha, static_cast<Real>(sum), addend)));
   }
 
+  SPLITK_INLINE int64_t Index(int64_t row, int64_t col) const {
+    return out_ + row * e_.out.row_stride + col * e_.out.col_stride;
+  }
+
   SPLITK_INLINE void Store(int64_t row, int64_t col, Acc value) const {
-    const int64_t index = out_ + row * e_.out.row_stride + col * e_.out.col_stride;
+    const int64_t index = Index(row, col);
     if constexpr (std::is_integral_v<Acc>) {
       if (e_.out.dtype == DType::kI32) return StoreAs(e_.out.data, DType::kI32, index, value);
       StoreAs(e_.out.data, e_.out.dtype, index, e_.plain ? static_cast<float>(value) : BitCast<float>(value));

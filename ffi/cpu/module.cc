@@ -1,5 +1,6 @@
 // jax_splitk._cpu: the CPU's handlers, the planner, and the classes that both modules' functions take.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -16,6 +17,8 @@
 #include "ffi/cpu/stages.h"
 #include "ffi/partition.h"
 #include "ffi/plan.h"
+#include "ffi/planner/cost.h"
+#include "ffi/planner/tiles.h"
 #include "ffi/reject.h"
 #include "ffi/xla_call.h"
 
@@ -52,8 +55,9 @@ Enum Parse(const char* what, const std::string& name, Enum last) {
 // Prints every property, so that a new field cannot be left out.
 nb::str Repr(nb::handle self) {
   nb::list fields;
-  for (auto [name, member] : nb::dict(self.type().attr("__dict__"))) {
-    if (nb::hasattr(member, "fget")) fields.append(nb::str("{}={!r}").format(name, self.attr(name)));
+  for (nb::handle name : self.type().attr("__dict__")) {
+    if (!nb::hasattr(self.type().attr(name), "fget")) continue;
+    fields.append(nb::str("{}={!r}").format(name, self.attr(name)));
   }
   return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(fields));
 }
@@ -158,7 +162,29 @@ nb::dict Handlers() {
   return handlers;
 }
 
+// For the tests of every tile, and for fitting the cost model.
+void BindTuning(nb::module_& module) {
+  module.def("tiles", [] {
+    nb::list tiles;
+    for (const Tile& t : kTiles) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
+    return tiles;
+  });
+  module.def(
+      "estimate",
+      [](const Call& call, const Device& device, const std::vector<Plan>& plans, const Costs& costs) {
+        const Problem problems[] = {DescribeForPlanner(call), Swapped(problems[0])};
+        std::vector<double> times;
+        for (const Plan& plan : plans) {
+          const Problem& problem = problems[plan.swap];
+          times.push_back(EstimateMicroseconds(problem, device, plan, GeometryOf(problem, plan), costs));
+        }
+        return times;
+      },
+      "call"_a, "device"_a, "plans"_a, "costs"_a);
+}
+
 void Bind(nb::module_& module) {
+  BindTuning(module);
   BindCallClasses(module);
   BindPlanClasses(module);
   module.def("device_named", DeviceNamed, "name"_a);

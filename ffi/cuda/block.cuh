@@ -1,0 +1,122 @@
+// What every split-K block has: its place in the problem, a ring of stages, and a sum of runs.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/cuda/params.h"
+#include "ffi/cuda/ptx/sync.cuh"
+#include "ffi/epilogue.h"
+
+namespace splitk {
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+SPLITK_DEVICE int Lane() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+SPLITK_DEVICE int Warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// Makes a value costly to compute again. The compiler would otherwise save its register by reading thread indices and
+// constants inside the main loop, where their latency is exposed.
+SPLITK_DEVICE int Keep(int value) { return __shfl_sync(~0u, value, Lane()); }
+
+struct Block {
+  uint32_t entry, rank;
+  int row, col;
+  Range units;
+  bool diagonal;
+
+  SPLITK_DEVICE explicit Block(const Schedule& schedule) {
+    uint32_t index = blockIdx.x;
+    rank = schedule.cluster.Pop(index);
+    const TileIndex tile = schedule.order(index);
+    entry = tile.entry;
+    row = tile.row * schedule.tile_rows;
+    col = tile.col * schedule.tile_cols;
+    units = schedule.partition.Slice(blockIdx.y * schedule.cluster.value() + rank);
+    diagonal = schedule.share_diagonal && row == col;
+  }
+};
+
+// One side's position in the ring. A stage's `full` barrier completes when its data has landed, and its `empty` barrier
+// when every reader has released it. The loading side waits for `empty` from the second lap on.
+class Ring {
+ public:
+  SPLITK_DEVICE explicit Ring(const Schedule& schedule) : stages_(schedule.stages), bytes_(schedule.stage_bytes) {}
+
+  // By one whole warp.
+  SPLITK_DEVICE void Init(int loaders, int readers) const {
+    if (Lane() < stages_) {
+      ptx::InitBarrier(Barrier(Lane()), loaders);
+      ptx::InitBarrier(Barrier(kMaxStages + Lane()), readers);
+    }
+  }
+
+  static SPLITK_DEVICE uint32_t Barrier(int index) { return ptx::SharedAddress(shared_memory) + 8 * index; }
+  SPLITK_DEVICE uint32_t full() const { return Barrier(stage_); }
+  SPLITK_DEVICE uint32_t empty() const { return Barrier(kMaxStages + stage_); }
+  SPLITK_DEVICE int offset() const { return kBarrierBytes + stage_ * bytes_; }
+
+  SPLITK_DEVICE void WaitUntilFull() const { ptx::Wait(full(), lap_ & 1); }
+
+  SPLITK_DEVICE void WaitUntilEmpty() const {
+    if (lap_ > 0) ptx::Wait(empty(), ~lap_ & 1);
+  }
+
+  // By one whole warp.
+  SPLITK_DEVICE void Release() const {
+    __syncwarp();
+    if (Lane() == 0) ptx::Arrive(empty());
+  }
+
+  SPLITK_DEVICE void Advance() {
+    if (++stage_ == stages_) stage_ = 0, ++lap_;
+  }
+
+ private:
+  int stages_, bytes_, stage_ = 0, lap_ = 0;
+};
+
+template <class Acc>
+struct alignas(16) Quad {
+  Acc v[4];
+
+  SPLITK_DEVICE static Quad Of(const Acc (&x)[4]) { return {{x[0], x[1], x[2], x[3]}}; }
+
+  SPLITK_DEVICE void operator+=(const Quad other) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) v[i] = Add(v[i], other.v[i]);
+  }
+};
+
+// Adds a slice's runs, left to right.
+template <class Acc, int kFragments, bool kInRegisters>
+class RunTotal {
+ public:
+  // Leaves zeros in `sums` for the next run, or the slice's total after the last.
+  SPLITK_DEVICE void Close(Acc (&sums)[kFragments][4], int run, int runs) {
+    // The index is 0, but the compiler cannot know it. That keeps the array out of the main loop's registers.
+    Quad<Acc>* const total = total_ + (kInRegisters ? 0 : gridDim.z - 1);
+    if (run > 0) {
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        const Quad<Acc> earlier = total[f];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[f][i] = Add(earlier.v[i], sums[f][i]);
+      }
+    }
+    if (run + 1 < runs) {
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        total[f] = Quad<Acc>::Of(sums[f]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[f][i] = 0;
+      }
+    }
+  }
+
+ private:
+  Quad<Acc> total_[kFragments + !kInRegisters];
+};
+
+}  // namespace splitk

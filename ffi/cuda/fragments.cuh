@@ -1,0 +1,208 @@
+// Reads a stage into the registers that mma.sync takes, in any layout and at any alignment.
+//
+// The unit is a strip: 8 rows by 16 of K, of which lane 4g + t holds four values of row g. A fragment of A is two
+// strips and one of B is one. Every layout gives the same lane the same values, so the layout never changes a bit.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/cuda/ptx/mma.cuh"
+#include "ffi/cuda/staging.cuh"
+
+namespace splitk {
+
+template <class T>
+SPLITK_DEVICE T Read(int offset) {
+  return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+
+// A lane's place in one operand.
+class Cursor {
+ protected:
+  SPLITK_DEVICE Cursor(const StagedParams& p, Role role, const Block& block)
+      : view_(p, role, block), source_(role == kA ? p.a : p.b) {}
+
+  SPLITK_DEVICE bool k_outer() const { return source_.layout.k_outer; }
+
+  SPLITK_DEVICE void Place(int row, int k) {
+    const int size = source_.layout.element_bytes;
+    view_.pitch = Keep(view_.pitch);
+    k_bytes_ = Keep(k_outer() ? view_.pitch : size);
+    offset_ = Keep(view_.offset + row * (k_outer() ? size : view_.pitch) + k * k_bytes_);
+  }
+
+  SPLITK_DEVICE int At(int stage, int k) const { return stage + offset_ + k * k_bytes_; }
+
+  // Calls `load` with a function from (strip, k) to an element. One of its strides is a constant, so most of the
+  // addressing becomes immediate offsets.
+  template <class T, class Load>
+  SPLITK_DEVICE void WithElements(int at, Load load) const {
+    constexpr int kSize = sizeof(T);
+    if (k_outer()) {
+      load([&](int strip, int k) { return Read<T>(at + k * view_.pitch + strip * 8 * kSize); });
+    } else {
+      load([&](int strip, int k) { return Read<T>(at + strip * 8 * view_.pitch + k * kSize); });
+    }
+  }
+
+  StageView view_;
+  const StagedSource& source_;
+  int offset_, k_bytes_;
+};
+
+// f16 or bf16. A lane holds k = 2t, 2t + 1 in one register and 2t + 8, 2t + 9 in the next.
+template <Role kRole>
+class HalfReader : Cursor {
+ public:
+  SPLITK_DEVICE HalfReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
+    if (!source_.layout.aligned) {
+      Place(row + Lane() / 4, Lane() % 4 * 2);
+      return;
+    }
+    // The four matrices come in the order in which the instruction wants its registers.
+    const int line = Lane() % 8, fast = Lane() & 8, slow = Lane() / 16 * 8;
+    const int strip = kRole == kA ? fast : slow, k = kRole == kA ? slow : fast;
+    k_outer() ? Place(row + strip, k + line) : Place(row + strip + line, k);
+  }
+
+  template <int kStrips>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kStrips][2], int stage, int k) const {
+    const int at = At(stage, k);
+    if (source_.layout.aligned) return k_outer() ? LoadAligned<true>(r, at) : LoadAligned<false>(r, at);
+    WithElements<uint16_t>(at, [&](auto element) {
+#pragma unroll
+      for (int i = 0; i < kStrips * 2; ++i) {
+        r[i / 2][i % 2] = __byte_perm(element(i / 2, i % 2 * 8), element(i / 2, i % 2 * 8 + 1), 0x5410);
+      }
+    });
+  }
+
+ private:
+  template <bool kOuter, int kStrips>
+  SPLITK_DEVICE void LoadAligned(uint32_t (&r)[kStrips][2], int at) const {
+#pragma unroll
+    for (int s = 0; s < kStrips; s += 2) {
+      const uint32_t from = ptx::SharedAddress(shared_memory) + at + s * 8 * (kOuter ? 2 : view_.pitch);
+      if (s + 1 == kStrips) {
+        ptx::LoadMatrices<kOuter>(from, r[s][0], r[s][1]);
+      } else if (kRole == kA) {
+        ptx::LoadMatrices<kOuter>(from, r[s][0], r[s + 1][0], r[s][1], r[s + 1][1]);
+      } else {
+        ptx::LoadMatrices<kOuter>(from, r[s][0], r[s][1], r[s + 1][0], r[s + 1][1]);
+      }
+    }
+  }
+};
+
+// int8 or fp8. A lane holds k = 2t, 2t + 1, 2t + 8, 2t + 9 in the bytes of one register.
+template <Role kRole>
+class ByteReader : Cursor {
+ public:
+  SPLITK_DEVICE ByteReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
+    interleaved() ? Place(row + Lane() / 16 * 16, Lane() % 16) : Place(row + Lane() / 4, Lane() % 4 * 2);
+  }
+
+  template <int kStrips>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kStrips], int stage, int k) const {
+    const int at = At(stage, k);
+    if constexpr (kRole == kA) {
+      if (interleaved()) return LoadInterleaved(r, at);
+    }
+    if (source_.layout.aligned && !k_outer()) {
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        const int row = at + s * 8 * view_.pitch;
+        r[s] = __byte_perm(Read<uint16_t>(row), Read<uint16_t>(row + 8), 0x5410);
+      }
+      return;
+    }
+    WithElements<uint8_t>(at, [&](auto element) {
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        r[s] = element(s, 0) | element(s, 1) << 8 | element(s, 8) << 16 | uint32_t{element(s, 9)} << 24;
+      }
+    });
+  }
+
+  // The same values as 16-bit floats, which hold every one of them exactly.
+  template <bool kBF16, int kStrips>
+  SPLITK_DEVICE void LoadWidened(uint32_t (&r)[kStrips][2], int stage, int k) const {
+    uint32_t bytes[kStrips];
+    Load(bytes, stage, k);
+    const auto widen = [&](auto convert) {
+#pragma unroll
+      for (int i = 0; i < kStrips * 2; ++i) r[i / 2][i % 2] = convert(bytes[i / 2], i % 2);
+    };
+    if (source_.dtype == DType::kI8) {
+      widen([](uint32_t x, int pair) { return FromInt8<kBF16>(x, pair); });
+    } else if (source_.dtype == DType::kE4M3) {
+      widen([](uint32_t x, int pair) { return FromF16Pair<kBF16>(ptx::E4M3ToF16(x >> 16 * pair)); });
+    } else {
+      widen([](uint32_t x, int pair) { return FromF16Pair<kBF16>(__byte_perm(x, 0, pair ? 0x3424 : 0x1404)); });
+    }
+  }
+
+ private:
+  SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.layout.aligned; }
+
+  // A transposing load of 16-bit elements gives a lane two neighbouring rows, which become its two strips.
+  template <int kStrips>
+  SPLITK_DEVICE void LoadInterleaved(uint32_t (&r)[kStrips], int at) const {
+    static_assert(kStrips % 4 == 0);
+#pragma unroll
+    for (int s = 0; s < kStrips; s += 4) {
+      uint32_t m[4];
+      ptx::LoadMatrices<true>(ptx::SharedAddress(shared_memory) + at + s * 8, m[0], m[1], m[2], m[3]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) r[s + i] = __byte_perm(m[i / 2 * 2], m[i / 2 * 2 + 1], i % 2 ? 0x7531 : 0x6420);
+    }
+  }
+
+  // Bits ORed into the mantissa of a power of two add to it, and a subtraction takes the power away again.
+  template <bool kBF16>
+  static SPLITK_DEVICE uint32_t FromInt8(uint32_t x, int pair) {
+    if constexpr (kBF16) {
+      // bf16 has room for seven bits: (128 + low bits) - (128 or, for a negative number, 256).
+      const uint32_t spread = __byte_perm(x, 0, pair ? 0x4342 : 0x4140);
+      return ptx::FmaPairs<true>(ptx::MaskAndSet(spread, 0x00800080u, 0x43004300u), 0xbf80bf80u,
+                                 ptx::MaskAndSet(spread, 0x007f007fu, 0x43004300u));
+    } else {
+      // (1024 + x + 128) - 1152.
+      return ptx::FmaPairs<false>(__byte_perm(x ^ 0x80808080u, 0x64, pair ? 0x4342 : 0x4140), 0x3c003c00u, 0xe480e480u);
+    }
+  }
+
+  template <bool kBF16>
+  static SPLITK_DEVICE uint32_t FromF16Pair(uint32_t pair) {
+    if constexpr (!kBF16) return pair;
+    const float2 wide = __half22float2(BitCast<__half2>(pair));
+    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+  }
+};
+
+// f32 (or bf16, widened) and f64. A lane holds k = t, t + 4, and so on.
+template <class T>
+class WideReader : Cursor {
+ public:
+  SPLITK_DEVICE WideReader(const StagedParams& p, Role role, const Block& block, int row) : Cursor(p, role, block) {
+    Place(row + Lane() / 4, Lane() % 4);
+  }
+
+  template <int kStrips, int kValues>
+  SPLITK_DEVICE void Load(T (&r)[kStrips][kValues], int stage, int k) const {
+    const auto load = [&](auto element) {
+#pragma unroll
+      for (int i = 0; i < kStrips * kValues; ++i) r[i % kStrips][i / kStrips] = element(i % kStrips, i / kStrips * 4);
+    };
+    if constexpr (std::is_same_v<T, float>) {
+      if (source_.dtype == DType::kBF16) {
+        return WithElements<uint16_t>(At(stage, k), [&](auto bits) {
+          load([&](int strip, int dk) { return FromBF16(bits(strip, dk)); });
+        });
+      }
+    }
+    WithElements<T>(At(stage, k), load);
+  }
+};
+
+}  // namespace splitk

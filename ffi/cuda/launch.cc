@@ -1,0 +1,165 @@
+#include "ffi/cuda/launch.h"
+
+#include <algorithm>
+
+#include "ffi/cuda/kernels.h"
+#include "ffi/cuda/params.h"
+#include "ffi/cuda/runtime.h"
+#include "ffi/cuda/tensor_map.h"
+#include "ffi/planner/memo.h"
+#include "ffi/reject.h"
+
+namespace splitk {
+namespace {
+
+constexpr int kPortableCluster = 8;
+
+// A bulk copy has a fixed cost, and shorter lines move faster as 16-byte chunks.
+constexpr int kLeastBulkLine = 512;
+
+struct Grid {
+  int64_t x, y;
+  int threads, shared_bytes = 0, cluster = 1;
+  bool dependent = false;  // May start before the previous kernel ends.
+};
+
+template <class Params>
+void Start(const void* kernel, const Grid& grid, Params params, const Device& device, cudaStream_t stream) {
+  if (!kernel) Reject("the plan names a tile that is not compiled");
+  if (grid.x > INT32_MAX) Reject("the problem needs ", grid.x, " blocks, which is more than one launch has");
+  // Attributes are per device. They always get the same values, so threads cannot undo each other's.
+  if (grid.shared_bytes > 0) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
+          "asking for shared memory");
+  }
+  if (grid.cluster > kPortableCluster) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "asking for large clusters");
+  }
+  cudaLaunchAttribute attribute{};
+  if (grid.cluster > 1) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{dim3(grid.x, grid.y), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+                                  stream,               &attribute,         grid.cluster > 1 || grid.dependent};
+  void* arguments[] = {&params};
+  Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+Destination DestinationOf(const Problem& p) {
+  Destination to{};
+  to.m = static_cast<int>(p.m);
+  to.n = static_cast<int>(p.n);
+  to.fragment_rows = Divisor(CeilDiv(to.m, kFragmentRows));
+  to.fragment_cols = Divisor(CeilDiv(to.n, kFragmentCols));
+  to.group_fragments = static_cast<uint32_t>(p.entries * to.fragment_rows.value() * to.fragment_cols.value());
+  to.slice_stride = p.kind == Kind::kPartials ? p.slice_stride : 0;
+  to.epilogue = p.epilogue;
+  to.batch = p.batch;
+  return to;
+}
+
+// Up to a cluster's worth of terms are added left to right, as a cluster adds them. More are cut into stretches.
+ReduceParams ReduceParamsOf(const Destination& to, int64_t terms, bool left_to_right) {
+  int log2_lanes = 0;
+  if (!left_to_right && terms > kMaxCluster) {
+    while (log2_lanes < 5 && terms > 8 << log2_lanes) ++log2_lanes;
+  }
+  ReduceParams params{};
+  params.terms = static_cast<int>(terms);
+  params.terms_per_lane = static_cast<int>(CeilDiv(terms, 1 << log2_lanes));
+  params.log2_width = __builtin_ctz(kReduceThreads) - log2_lanes;
+  params.to = to;
+  return params;
+}
+
+void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
+  ReduceParams params = ReduceParamsOf(DestinationOf(p), p.k, false);
+  params.partials = p.a;
+  params.partial_stride = p.slice_stride;
+  params.entries = static_cast<uint32_t>(p.entries);
+  // The array is dense, so with N innermost every other stride is a multiple of N.
+  params.vectorised = p.a.col_stride == 1 && p.n % 4 == 0 && reinterpret_cast<uintptr_t>(p.a.data) % 16 == 0;
+  const int64_t blocks = CeilDiv(p.entries * p.m * CeilDiv(p.n, 4), 1 << params.log2_width);
+  Start(ReducePartialsKernel(p.a.dtype), {blocks, 1, kReduceThreads}, params, device, stream);
+}
+
+StagedSource SourceOf(const Matrix& matrix, const StagedOperand& layout, const Plan& plan, const Device& device) {
+  const int line_bytes = layout.flat ? layout.line_bytes * plan.stage_k : layout.line_bytes;
+  const int chunks = CeilDiv(line_bytes + (layout.aligned ? 0 : 15), 16);
+  bool bulk = device.hopper && (layout.flat || line_bytes >= kLeastBulkLine);
+  if (plan.variant & 2) bulk = false;
+  if (plan.variant & 16) bulk = true;
+  return {static_cast<const char*>(matrix.data), layout, Divisor(std::min(chunks, kLoadWarps * 32)), matrix.dtype, bulk};
+}
+
+const void* StagedKernel(const Problem& p, const Plan& plan) {
+  if (plan.kernel == Kernel::kFma) return FmaKernel(p.a.dtype);
+  const Tile tile = TileOf(p, plan);
+  if (SizeOf(p.a.dtype) == 1) return MmaKernel8Bit(tile);
+  return tile.math == Math::kF16 || tile.math == Math::kBF16 ? MmaKernel16Bit(tile) : MmaKernelWide(tile);
+}
+
+// The problem is already swapped as the plan says.
+void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const Device& device, cudaStream_t stream) {
+  const Geometry g = GeometryOf(p, plan);
+  const int groups = plan.slices / plan.cluster;
+  const Grid grid{g.blocks * plan.cluster, groups, g.threads, g.shared_bytes, plan.cluster};
+  const TileOrder order(plan.swizzle, g.tiles_m, g.tiles_n, g.triangular, plan.swap);
+  const int k = static_cast<int>(p.k);
+  Destination to = DestinationOf(p);
+  to.interleaved = g.interleaved;
+  to.mirror = plan.mirror;
+  to.workspace = plan.workspace ? workspace : nullptr;
+
+  if (plan.kernel == Kernel::kGemv) {
+    const uint32_t tiles = static_cast<uint32_t>(p.entries * g.tiles_m);
+    const GemvParams params{order, tiles, k, plan.tile_rows, plan.tile_rows / plan.warp_rows, g.a.k_outer, p.a, p.b, to};
+    return Start(GemvKernel(p.a.dtype), grid, params, device, stream);
+  }
+
+  const Schedule schedule{Divisor(plan.cluster), Partition(p.k, plan.slices, plan.runs), order, plan.tile_rows,
+                          plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal};
+  const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
+  const InboxParams inbox{Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols, plan.k_warps,
+                          g.inbox_offset, g.inbox_bytes > 0, g.inbox_overlaps};
+  if (plan.kernel == Kernel::kWgmma) {
+    WgmmaParams params{{}, {}, schedule, {}, {}, inbox, plan.variant, to};
+    params.a = MapOperand(p, kA, g.a, plan.tile_rows, plan.variant, params.a_map);
+    params.b = MapOperand(p, kB, g.b, plan.tile_cols, plan.variant, params.b_map);
+    Start(WgmmaKernel(TileOf(p, plan)), grid, params, device, stream);
+  } else {
+    const auto along = [&](int tile, int warp) {
+      return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
+    };
+    const StagedParams params{schedule, plan.stage_k, SourceOf(p.a, g.a, plan, device), SourceOf(p.b, g.b, plan, device),
+                              along(plan.tile_rows, plan.warp_rows), along(plan.tile_cols, plan.warp_cols), inbox, to};
+    Start(StagedKernel(p, plan), grid, params, device, stream);
+  }
+
+  if (!plan.workspace) return;
+  const ReduceParams params = ReduceParamsOf(to, groups, p.options.batch_invariant);
+  const int64_t blocks = CeilDiv(int64_t{to.group_fragments} * 32, 1 << params.log2_width);
+  Start(ReduceWorkspaceKernel(p.accumulator()), {blocks, 1, kReduceThreads, 0, 1, device.hopper}, params, device, stream);
+}
+
+}  // namespace
+
+void Launch(const Problem& problem, const Plan* given, Workspace workspace, cudaStream_t stream) {
+  if (problem.empty()) return;
+  const Device device = CurrentDevice();
+  if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
+  const Plan plan = given ? *given : RememberedPlan(problem, device, workspace.bytes);
+  if (plan.workspace_bytes > workspace.bytes) {
+    Reject("the plan needs a workspace of ", plan.workspace_bytes, " bytes, got ", workspace.bytes);
+  }
+  if (plan.workspace && reinterpret_cast<uintptr_t>(workspace.data) % 16 != 0) {
+    Reject("the workspace's address, ", workspace.data, ", is not a multiple of 16");
+  }
+  LaunchProduct(plan.swap ? Swapped(problem) : problem, plan, workspace.data, device, stream);
+}
+
+}  // namespace splitk

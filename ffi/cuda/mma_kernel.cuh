@@ -1,0 +1,114 @@
+// The mma.sync kernel, for sm_80 and later and for any size, alignment and type. Only the warp's tile is compiled in:
+// the planner arranges up to eight such warps along M, N and K, which is how a block fits a width like 37 or 100.
+#pragma once
+
+#include "ffi/cuda/kernels.h"
+#include "ffi/cuda/warp_math.cuh"
+
+namespace splitk {
+
+// Redoes every sum of one run that is not finite in plain f32, straight from global memory, so that Inf, NaN and
+// overflow behave as they do there. The warp's steps start at `steps.begin` and are `stride` apart.
+template <int kRows, int kCols>
+SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedParams& p, const Block& block, int row,
+                                 int col, Range steps, int stride) {
+  constexpr int kCount = kRows * kCols * 4;
+  float probe = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) probe = fmaf(sums[i / 4][i % 4], 0.f, probe);
+  if (probe == 0) return;
+
+  float copy[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) copy[i] = sums[i / 4][i % 4];
+#pragma unroll 1
+  for (int i = 0; i < kCount; ++i) {
+    const int m = block.row + row + i / 4 / kCols * kFragmentRows + i / 2 % 2 * 8 + Lane() / 4;
+    const int n = block.col + col + i / 4 % kCols * kFragmentCols + Lane() % 4 * 2 + i % 2;
+    if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
+    const char *const a = RowAddress(p, kA, block, m), *const b = RowAddress(p, kB, block, n);
+    float sum = 0;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end && sum == sum; step += stride) {
+      const int end = min(step + kStepK, steps.end);
+#pragma unroll 4
+      for (int k = step; k < end; ++k) {
+        sum = fmaf(LoadAs<float>(a + k * KBytes(p.a.layout), p.a.dtype, 0),
+                   LoadAs<float>(b + k * KBytes(p.b.layout), p.b.dtype, 0), sum);
+      }
+    }
+    copy[i] = sum;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i / 4][i % 4] = copy[i];
+}
+
+template <Math kMath, int kRows, int kCols, bool kTotalInRegisters, int kResident>
+__global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __grid_constant__ StagedParams p) {
+  const Block block(p.schedule);
+  using Acc = typename decltype(MakeWarpMath<kMath, kRows, kCols>(p, block, 0, 0))::Acc;
+  const Inbox<Acc> inbox(p.inbox, p.schedule, p.to, block);
+  const int warp = StartStaging(p, block, inbox);
+
+  uint32_t k_warp = warp;
+  const int fragment_row = p.warps_m.Pop(k_warp) * kRows, fragment_col = p.warps_n.Pop(k_warp) * kCols;
+  Acc sums[kRows * kCols][4] = {};
+  if (warp >= 0) {
+    const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
+    const auto math = MakeWarpMath<kMath, kRows, kCols>(p, block, row, col);
+    const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
+                        (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
+    const Range slice = ElementsOf(p.schedule, block);
+    Runs runs = p.schedule.partition.RunsOf(block.units);
+    RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
+    Ring ring(p.schedule);
+
+    // The warps along K take steps in turn. A stage holds a whole number of turns, and a run may end anywhere in one.
+    const int stride = Keep(p.inbox.k_warps * kStepK);
+    int k = slice.begin + k_warp * kStepK, stage_begin = slice.begin, run_end = slice.begin;
+#pragma unroll 1
+    for (int run = 0; run < runs.count(); ++run) {
+      run_end = min(run_end + runs.Next() * kUnit, slice.end);
+      const int run_begin = k;
+#pragma unroll 1
+      while (k < run_end) {
+        ring.WaitUntilFull();
+        const int stage = ring.offset(), stage_end = stage_begin + p.stage_k, end = min(stage_end, run_end);
+        if (wanted) {
+#pragma unroll 1
+          for (; k < end; k += stride) math.Step(sums, stage, k - stage_begin);
+        } else {
+          k = end;
+        }
+        if (k >= stage_end) {
+          ring.Release();
+          ring.Advance();
+          stage_begin = stage_end;
+        }
+      }
+      if constexpr (kMath == Math::kTf32x3) {
+        RedoNonFinite<kRows, kCols>(sums, p, block, row, col, {run_begin, run_end}, stride);
+        __syncwarp();
+      }
+      total.Close(sums, run, runs.count());
+    }
+  }
+  inbox.Open();
+  if (warp >= 0) inbox.template Put<kRows, kCols>(sums, fragment_row, fragment_col, k_warp);
+  inbox.Collect();
+}
+
+// Compiles the tiles of the given kinds of arithmetic. They are spread over several files, which build in parallel.
+template <Math... kMaths>
+const void* FindMmaKernel(const Tile& tile) {
+  return FindTile(tile, [](auto index) -> const void* {
+    constexpr Tile kTile = kTiles[index];
+    if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
+      return reinterpret_cast<const void*>(SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols,
+                                                     kTile.total_in_registers(), kTile.resident_blocks()>);
+    }
+    return nullptr;
+  });
+}
+
+}  // namespace splitk

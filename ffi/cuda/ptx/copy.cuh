@@ -1,0 +1,86 @@
+// Moving data: global to shared, shared to registers, and registers to another block's shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/cuda/ptx/sync.cuh"
+
+namespace splitk::ptx {
+
+// Data that is read once should leave L2 before what is read again.
+SPLITK_DEVICE uint64_t CachePolicy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Both addresses are multiples of 16.
+SPLITK_DEVICE void CopyChunk(uint32_t to, const void* from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(to), "l"(from), "l"(policy)
+               : "memory");
+}
+
+// Reads the first `bytes` bytes alone, and fills the rest of the 16 with zeros.
+SPLITK_DEVICE void CopyPartialChunk(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+SPLITK_DEVICE void CopyBulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
+  SPLITK_HOPPER_ASM(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+SPLITK_DEVICE void PrefetchTensorMap(const void* map) { SPLITK_HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(map)); }
+
+SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, uint32_t barrier, uint64_t policy) {
+  SPLITK_HOPPER_ASM(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      :
+      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Stores 16 bytes in block `rank` of the cluster, and counts them on its barrier. Both addresses are given as this
+// block's own.
+SPLITK_DEVICE void StoreRemote(uint32_t to, uint32_t barrier, uint32_t rank, uint4 value) {
+  SPLITK_HOPPER_ASM(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+      :
+      : "r"(to), "r"(barrier), "r"(rank), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+      : "memory");
+}
+
+// Loads 8 x 8 matrices of 16-bit elements. Lane l gives the address of line l % 8 of matrix l / 8.
+template <bool kTranspose>
+SPLITK_DEVICE void LoadMatrices(uint32_t from, uint32_t& r0, uint32_t& r1, uint32_t& r2, uint32_t& r3) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r0), "=r"(r1), "=r"(r2), "=r"(r3)
+                 : "r"(from));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r0), "=r"(r1), "=r"(r2), "=r"(r3)
+                 : "r"(from));
+  }
+}
+
+template <bool kTranspose>
+SPLITK_DEVICE void LoadMatrices(uint32_t from, uint32_t& r0, uint32_t& r1) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(r0), "=r"(r1) : "r"(from));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(r0), "=r"(r1) : "r"(from));
+  }
+}
+
+}  // namespace splitk::ptx

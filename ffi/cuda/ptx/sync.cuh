@@ -1,0 +1,72 @@
+// Barriers and launch ordering. What only Hopper has compiles to nothing elsewhere; the planner never asks for it there.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define SPLITK_HOPPER 1
+#define SPLITK_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define SPLITK_HOPPER 0
+#define SPLITK_HOPPER_ASM(...)
+#endif
+
+#define SPLITK_DEVICE __device__ __forceinline__
+
+namespace splitk::ptx {
+
+SPLITK_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+SPLITK_DEVICE void InitBarrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Shows initialised barriers to the copy engine and to the rest of the cluster.
+SPLITK_DEVICE void FenceBarrierInit() { SPLITK_HOPPER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+SPLITK_DEVICE void Arrive(uint32_t barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+}
+
+SPLITK_DEVICE void ExpectBytes(uint32_t barrier, int bytes) {
+  SPLITK_HOPPER_ASM("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+SPLITK_DEVICE void ArriveExpectingBytes(uint32_t barrier, int bytes) {
+  SPLITK_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Arrives once this thread's earlier CopyChunk calls have landed.
+SPLITK_DEVICE void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
+#if SPLITK_HOPPER
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
+#else
+  asm volatile(
+      "{ .reg .pred done; AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+      "  @!done nanosleep.u32 20; @!done bra AGAIN; }"
+      :
+      : "r"(barrier), "r"(parity)
+      : "memory");
+#endif
+}
+
+// The two halves of a barrier of the whole block, for warps that need not wait and for those that must.
+SPLITK_DEVICE void ArriveAtBlockBarrier() { asm volatile("bar.arrive 1, %0;" ::"r"(blockDim.x) : "memory"); }
+SPLITK_DEVICE void WaitAtBlockBarrier() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
+
+SPLITK_DEVICE void ClusterArrive() { SPLITK_HOPPER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+SPLITK_DEVICE void ClusterWait() { SPLITK_HOPPER_ASM("barrier.cluster.wait;" ::: "memory"); }
+
+SPLITK_DEVICE void LaunchDependents() { SPLITK_HOPPER_ASM("griddepcontrol.launch_dependents;"); }
+SPLITK_DEVICE void WaitForPrimaryGrid() { SPLITK_HOPPER_ASM("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace splitk::ptx

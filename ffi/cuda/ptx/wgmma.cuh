@@ -1,0 +1,76 @@
+// Warpgroup-level tensor-core instructions, for sm_90a.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/cuda/ptx/sync.cuh"
+
+namespace splitk::ptx {
+
+// Describes a tile in shared memory whose lines are `line_bytes` long (16, 32, 64 or 128) and swizzled as TMA writes
+// them. A tile with K outermost and more than 64 rows is a series of boxes, `box_bytes` apart.
+SPLITK_DEVICE uint64_t MatrixDescriptor(uint32_t address, uint32_t line_bytes, uint32_t box_bytes) {
+  const uint32_t swizzle = line_bytes == 128 ? 1 : line_bytes == 64 ? 2 : line_bytes == 32 ? 3 : 0;
+  const uint32_t eight_lines = 8 * line_bytes;
+  const uint32_t leading = line_bytes == 128 ? box_bytes : eight_lines;
+  return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | uint64_t{eight_lines >> 4 | swizzle << 30} << 32;
+}
+
+SPLITK_DEVICE void WgmmaFence() { SPLITK_HOPPER_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
+SPLITK_DEVICE void WgmmaCommit() { SPLITK_HOPPER_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+SPLITK_DEVICE void WgmmaWait() {
+  SPLITK_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving uses of an accumulator across the asynchronous instructions that own it.
+template <int kFragments>
+SPLITK_DEVICE void Pin(float (&d)[kFragments][4]) {
+#pragma unroll
+  for (int i = 0; i < kFragments * 4; ++i) asm volatile("" : "+f"(d[i / 4][i % 4])::"memory");
+}
+
+// clang-format off
+#define SPLITK_LIST_1 "%0, %1, %2, %3"
+#define SPLITK_LIST_2 SPLITK_LIST_1 ", %4, %5, %6, %7"
+#define SPLITK_LIST_4 SPLITK_LIST_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SPLITK_LIST_8 SPLITK_LIST_4 \
+    ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SPLITK_LIST_16 SPLITK_LIST_8 \
+    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+    ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SPLITK_LIST_32 SPLITK_LIST_16 \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SPLITK_BIND_1(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define SPLITK_BIND_2(i) SPLITK_BIND_1(i), SPLITK_BIND_1(i + 1)
+#define SPLITK_BIND_4(i) SPLITK_BIND_2(i), SPLITK_BIND_2(i + 2)
+#define SPLITK_BIND_8(i) SPLITK_BIND_4(i), SPLITK_BIND_4(i + 4)
+#define SPLITK_BIND_16(i) SPLITK_BIND_8(i), SPLITK_BIND_8(i + 8)
+#define SPLITK_BIND_32(i) SPLITK_BIND_16(i), SPLITK_BIND_16(i + 16)
+#define SPLITK_WGMMA_TYPED(type, fragments, n, descriptors, transposes)                             \
+  SPLITK_HOPPER_ASM("{ .reg .pred add; setp.eq.u32 add, 0, 0;"                                      \
+                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type               \
+                    "  {" SPLITK_LIST_##fragments "}, " descriptors ", add, 1, 1, " transposes "; }" \
+                    : SPLITK_BIND_##fragments(0)                                                    \
+                    : "l"(a), "l"(b), "n"(int{kAOuter}), "n"(int{kBOuter}))
+#define SPLITK_WGMMA(fragments, ...)                                                                \
+  if constexpr (kFragments == fragments && kBF16) { SPLITK_WGMMA_TYPED("bf16", fragments, __VA_ARGS__); } \
+  if constexpr (kFragments == fragments && !kBF16) { SPLITK_WGMMA_TYPED("f16", fragments, __VA_ARGS__); }
+
+// d += a * b for 64 rows, 8 * kFragments columns and 16 along K. An operand is "outer" when K is its strided axis.
+template <bool kBF16, bool kAOuter, bool kBOuter, int kFragments>
+SPLITK_DEVICE void Wgmma(float (&d)[kFragments][4], uint64_t a, uint64_t b) {
+  SPLITK_WGMMA(1, 8, "%4, %5", "%6, %7")
+  SPLITK_WGMMA(2, 16, "%8, %9", "%10, %11")
+  SPLITK_WGMMA(4, 32, "%16, %17", "%18, %19")
+  SPLITK_WGMMA(8, 64, "%32, %33", "%34, %35")
+  SPLITK_WGMMA(16, 128, "%64, %65", "%66, %67")
+  SPLITK_WGMMA(32, 256, "%128, %129", "%130, %131")
+}
+// clang-format on
+
+}  // namespace splitk::ptx

@@ -1,0 +1,247 @@
+// A plan is three choices, made in turn: the block's tile, the split of K, and the ring.
+#include "ffi/planner/candidates.h"
+
+#include <algorithm>
+
+#include "ffi/partition.h"
+#include "ffi/planner/cost.h"
+#include "ffi/planner/geometry.h"
+#include "ffi/planner/tiles.h"
+#include "ffi/reject.h"
+
+namespace splitk {
+namespace {
+
+constexpr int64_t kMaxGrid = 0x7fffffff;
+constexpr int64_t kMaxGemvK = kMaxRunUnits * kUnit;
+
+// Whether `count` parts of `size` cover an axis with no part that a smaller tile could do without.
+bool Snug(int64_t extent, int size, int count) {
+  return CeilDiv(CeilDiv(extent, CeilDiv(extent, size * count)), size) == count;
+}
+
+// TMA takes aligned operands, strides below 2^40 bytes and 32-bit coordinates.
+bool FitsTma(const Problem& p, Role role) {
+  int64_t least = INT64_MAX, span = 0;
+  for (int axis = 0; axis < p.batch.rank; ++axis) {
+    const int64_t stride = p.batch.stride[role][axis];
+    if (stride > 0) least = std::min(least, stride), span += stride * (p.batch.size[axis].value() - 1);
+  }
+  return Aligned(p, role) && span / least < kMaxGrid && span < int64_t{1} << 39;
+}
+
+class Lister {
+ public:
+  Lister(const Problem& problem, bool swap, const Device& device, int64_t workspace_bytes, std::vector<Plan>& plans)
+      : p_(swap ? Swapped(problem) : problem),
+        options_(problem.options),
+        device_(device),
+        units_(std::max<int64_t>(1, CeilDiv(p_.k, kUnit))),
+        most_groups_(workspace_bytes / WorkspaceBytesPerGroup(p_)),
+        plans_(plans) {
+    base_.swap = swap;
+    base_.mirror = p_.symmetric;
+    base_.swizzle = options_.swizzle == Swizzle::kAuto ? Swizzle::kIdentity : options_.swizzle;
+  }
+
+  void ListTiles() {
+    if (SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
+    const Math math = MathOf(p_);
+    const bool tma = device_.hopper && p_.k > 0 && FitsTma(p_, kA) && FitsTma(p_, kB);
+    for (const Tile& tile : kTiles) {
+      if (tile.math != math) continue;
+      if (tile.kernel == Kernel::kMma) ListMma(tile);
+      if (tile.kernel == Kernel::kWgmma && tma) ListWgmma(tile);
+    }
+    // These two add in an order of their own.
+    if (options_.batch_invariant || p_.a.dtype != p_.b.dtype || SizeOf(p_.a.dtype) == 1) return;
+    if (!base_.swap) ListFma();
+    ListGemv();
+  }
+
+ private:
+  Plan Tiled(Kernel kernel, int warp_rows, int warp_cols, int warps_m, int warps_n) const {
+    Plan plan = base_;
+    plan.kernel = kernel;
+    plan.warp_rows = warp_rows;
+    plan.warp_cols = warp_cols;
+    plan.tile_rows = warp_rows * warps_m;
+    plan.tile_cols = warp_cols * warps_n;
+    return plan;
+  }
+
+  // Many small tiles would read the operands too many times.
+  bool Rereads(const Plan& plan) const {
+    const auto times = [](int64_t extent, int tile) { return static_cast<double>(std::min<int64_t>(extent, 128)) / tile; };
+    return times(p_.n, plan.tile_cols) * p_.m + times(p_.m, plan.tile_rows) * p_.n > 4.5 * (p_.m + p_.n);
+  }
+
+  void ListWgmma(const Tile& tile) {
+    if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
+    for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
+      const Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
+      if (!Rereads(plan)) ListSplits(plan);
+    }
+  }
+
+  void ListMma(const Tile& tile) {
+    for (int warps_m = 1; warps_m <= kMathWarps; ++warps_m) {
+      for (int warps_n = 1; warps_m * warps_n <= kMathWarps; ++warps_n) {
+        if (!Snug(p_.m, tile.rows, warps_m) || !Snug(p_.n, tile.cols, warps_n)) continue;
+        Plan plan = Tiled(Kernel::kMma, tile.rows, tile.cols, warps_m, warps_n);
+        plan.k_warps = options_.batch_invariant ? 1 : kMathWarps / (warps_m * warps_n);
+        if (!Rereads(plan)) ListSplits(plan);
+      }
+    }
+  }
+
+  void ListFma() {
+    if (p_.m > 128 || p_.n > 128) return;
+    Plan plan = Tiled(Kernel::kFma, kFmaTile, kFmaTile, CeilDiv(p_.m, kFmaTile), CeilDiv(p_.n, kFmaTile));
+    plan.k_warps = kMathWarps;
+    if (FmaThreads(plan.tile_rows) * FmaThreads(plan.tile_cols) <= 32) ListSplits(plan);
+  }
+
+  void ListGemv() {
+    const bool forced = options_.slices > 1 || options_.reduction == Reduction::kWorkspace;
+    if (p_.n != 1 || p_.k > kMaxGemvK || p_.symmetric || forced || p_.b.col_stride != 1) return;
+    const int width = 16 / SizeOf(p_.a.dtype);
+    const bool k_outer = KOuter(p_.a);
+    if (!Aligned(p_, kA) || (k_outer ? p_.m % width != 0 : p_.k % width != 0 || !Aligned(p_, kB))) return;
+    if (options_.reduction == Reduction::kCluster && !device_.hopper) return;
+    for (int lanes = 1; lanes <= (k_outer ? 32 : 1) && lanes / 2 * width < p_.m; lanes *= 2) {
+      const Plan plan = Tiled(Kernel::kGemv, width, 1, lanes, 1);
+      Keep(plan, GeometryOf(p_, plan));
+    }
+  }
+
+  void ListSplits(const Plan& plan) {
+    const size_t first = plans_.size();
+    const auto split = [&](int64_t cluster, int64_t groups, bool workspace) {
+      const auto same = [&](const Plan& other) {
+        return other.cluster == cluster && other.slices == cluster * groups && other.workspace == workspace;
+      };
+      if (Legal(plan, cluster, groups, workspace) && std::none_of(plans_.begin() + first, plans_.end(), same)) {
+        ListRings(plan, cluster, groups, workspace);
+      }
+    };
+    if (p_.kind == Kind::kPartials) return split(1, options_.slices, false);
+    if (options_.slices > 0 || options_.batch_invariant) {
+      const int slices = options_.slices > 0 ? options_.slices : InvariantRuns(p_.k);
+      split(slices, 1, false);
+      split(1, slices, true);
+      if (options_.slices == 0) split(1, 1, options_.reduction == Reduction::kWorkspace);
+      return;
+    }
+
+    const int64_t blocks = BlocksPerSlice(p_, plan), chip = device_.multiprocessors;
+    split(1, 1, options_.reduction == Reduction::kWorkspace);
+    for (int slices : {2, 3, 4, 5, 6, 7, 8, 12, 16}) {
+      // A few waves of blocks, where one would leave much of the chip idle.
+      if (blocks * slices > (blocks * 3 > chip ? 5 : 2) * chip || slices > units_) break;
+      if (blocks * slices * 4 < chip && slices * 2 <= std::min<int64_t>(units_, kMaxCluster)) continue;
+      split(slices, 1, false);
+      if (blocks * 3 > chip) split(1, slices, true);
+    }
+    for (int cluster : {1, 2, 4, 8}) {
+      const int64_t usable = ClusterCapacity(device_, cluster, 1) * cluster;
+      for (int64_t fill : {usable / 2, usable, 2 * usable}) {
+        const int64_t groups = std::min({fill / (blocks * cluster), units_ / cluster, most_groups_});
+        if (groups > 1) split(cluster, groups, true);
+      }
+    }
+  }
+
+  bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
+    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma)) return false;
+    if (groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
+    if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
+    return options_.reduction != Reduction::kWorkspace || (workspace && cluster == 1);
+  }
+
+  int RunsOf(const Plan& plan) const {
+    if (plan.kernel == Kernel::kFma) return 1;
+    if (options_.batch_invariant) {
+      return options_.slices > 0 ? RunsPerSlice(p_.k, plan.slices, kMaxRunUnits) : InvariantRuns(p_.k) / plan.slices;
+    }
+    // Shorter runs are more accurate, and free where the total has registers. A tf32 chain has twice the links.
+    const Tile tile = TileOf(p_, plan);
+    const int units = tile.total_in_registers() ? kMaxRunUnits / 2 : kMaxRunUnits;
+    return RunsPerSlice(p_.k, plan.slices, (tile.math == Math::kTf32 ? units / 2 : units) * plan.k_warps);
+  }
+
+  void ListRings(Plan plan, int cluster, int groups, bool workspace) {
+    plan.cluster = cluster;
+    plan.slices = cluster * groups;
+    plan.workspace = workspace;
+    plan.workspace_bytes = workspace ? groups * WorkspaceBytesPerGroup(p_) : 0;
+    plan.runs = RunsOf(plan);
+    const int64_t blocks = BlocksPerSlice(p_, plan) * plan.slices;
+    for (int resident = 1; resident <= ResidentByRegisters(p_, plan); resident *= 2) {
+      if (resident > 1 && blocks <= ClusterCapacity(device_, cluster, resident / 2) * cluster) break;
+      const int shared_bytes = (device_.shared_bytes + kReservedBytes) / resident - kReservedBytes;
+      plan.stage_k = StageDepth(plan, shared_bytes);
+      Geometry geometry = GeometryOf(p_, plan);
+      FitStages(p_, shared_bytes, plan, geometry);
+      if (geometry.shared_bytes <= shared_bytes) Keep(plan, geometry);
+    }
+  }
+
+  // A stage is a whole number of the warps' turns along K, and about a fifth of the shared memory at most.
+  int StageDepth(const Plan& plan, int shared_bytes) const {
+    if (plan.kernel == Kernel::kWgmma) return kUnit;
+    const int64_t a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * SizeOf(p_.a.dtype);
+    const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
+    const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;
+    int depth = plan.kernel == Kernel::kFma ? kUnit : 16 * plan.k_warps;
+    const auto padded = [](const Matrix& matrix, int64_t bytes, int tile) {
+      return KOuter(matrix) ? bytes : tile * SizeOf(matrix.dtype);
+    };
+    const int64_t bytes = padded(p_.a, a_bytes, plan.tile_rows) + padded(p_.b, b_bytes, plan.tile_cols);
+    while (2 * depth * bytes <= shared_bytes / 6 && 4 * depth <= slice_k) depth *= 2;
+    return depth;
+  }
+
+  void Keep(Plan plan, const Geometry& geometry) {
+    if (geometry.blocks * plan.cluster > kMaxGrid) return;
+    plan.microseconds = EstimateMicroseconds(p_, device_, plan, geometry, kFittedCosts);
+    plans_.push_back(plan);
+  }
+
+  const Problem p_;
+  const Options& options_;
+  const Device& device_;
+  const int64_t units_, most_groups_;
+  std::vector<Plan>& plans_;
+  Plan base_;
+};
+
+[[noreturn]] void Explain(const Problem& problem, const Device& device, int64_t workspace_bytes) {
+  const Options& options = problem.options;
+  if (options.reduction == Reduction::kCluster) {
+    if (!device.hopper) Reject("reduction=\"cluster\" needs a Hopper GPU (H100 or H200); use \"auto\" or \"workspace\"");
+    if (options.slices > kMaxCluster) {
+      Reject("reduction=\"cluster\" takes at most ", kMaxCluster, " slices, got slices=", options.slices);
+    }
+  }
+  const int64_t needed = std::max(options.slices, 1) * WorkspaceBytesPerGroup(problem);
+  if (problem.kind == Kind::kGemm && needed > workspace_bytes) {
+    Reject("the forced options need a workspace of ", needed, " bytes, got ", workspace_bytes);
+  }
+  Reject("no kernel fits a GPU with ", device.shared_bytes, " bytes of shared memory per block");
+}
+
+}  // namespace
+
+std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, int64_t workspace_bytes) {
+  if (device.multiprocessors < 1) Reject("a GPU has at least one multiprocessor, got ", device.multiprocessors);
+  std::vector<Plan> plans;
+  Lister(problem, false, device, workspace_bytes, plans).ListTiles();
+  const bool swap_changes_nothing =
+      problem.m == problem.n && problem.a.dtype == problem.b.dtype && KOuter(problem.a) == KOuter(problem.b);
+  if (!problem.symmetric && !swap_changes_nothing) Lister(problem, true, device, workspace_bytes, plans).ListTiles();
+  if (plans.empty()) Explain(problem, device, workspace_bytes);
+  return plans;
+}
+
+}  // namespace splitk

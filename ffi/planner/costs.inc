@@ -1,0 +1,1 @@
+SPLITK_COST(kStart, 2.5)

@@ -1,0 +1,210 @@
+#include "ffi/planner/geometry.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ffi/partition.h"
+#include "ffi/planner/tiles.h"
+#include "ffi/swizzle.h"
+
+namespace splitk {
+namespace {
+
+constexpr int kBankBytes = 128;
+constexpr int kLargestSeparateInbox = 36 * 1024;
+
+// How a warp reads a fragment: eight groups of four lanes, with the groups on rows and the lanes along K.
+struct Access {
+  int element_bytes;
+  bool k_outer;
+  bool pairs;  // A lane takes two neighbours along K.
+};
+
+int CountConflicts(Access access, int pitch) {
+  const int row_step = access.k_outer ? access.element_bytes : pitch;
+  const int k_step = (access.k_outer ? pitch : access.element_bytes) * (access.pairs ? 2 : 1);
+  const int word_bytes = std::max(access.element_bytes, 4), lanes = kBankBytes / word_bytes;
+  std::array<int, 32> words{}, load{};
+  for (int lane = 0; lane < lanes; ++lane) {
+    words[lane] = (lane / 4 * row_step + lane % 4 * k_step) / word_bytes;
+    if (std::find(words.begin(), words.begin() + lane, words[lane]) == words.begin() + lane) {
+      ++load[words[lane] % lanes];
+    }
+  }
+  return *std::max_element(load.begin(), load.end());
+}
+
+int Conflicts(Access access, bool matrix_loads, int pitch) {
+  if (matrix_loads) return std::min(pitch & -pitch, kBankBytes) / 16;
+  // Pitches beyond one row of banks repeat those of the second row.
+  using Table = std::array<std::array<uint8_t, 2 * kBankBytes>, 16>;
+  static const Table table = [] {
+    Table t{};
+    for (int kind = 0; kind < 16; ++kind) {
+      for (int p = 0; p < 2 * kBankBytes; ++p) t[kind][p] = CountConflicts({1 << kind / 4, (kind & 2) != 0, (kind & 1) != 0}, p);
+    }
+    return t;
+  }();
+  const int kind = __builtin_ctz(access.element_bytes) * 4 + access.k_outer * 2 + access.pairs;
+  return table[kind][pitch < kBankBytes ? pitch : kBankBytes + pitch % kBankBytes];
+}
+
+StagedOperand Lines(const Problem& problem, Role role) {
+  const Matrix& matrix = role == kA ? problem.a : problem.b;
+  StagedOperand operand;
+  operand.element_bytes = SizeOf(matrix.dtype);
+  operand.k_outer = KOuter(matrix);
+  operand.line_stride = (operand.k_outer ? matrix.col_stride : matrix.row_stride) * operand.element_bytes;
+  operand.aligned = Aligned(problem, role);
+  return operand;
+}
+
+// TMA writes lines of at most 128 bytes, swizzled.
+StagedOperand Boxed(const Problem& problem, Role role, int tile) {
+  StagedOperand operand = Lines(problem, role);
+  operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile, 64) * 2 : kUnit * 2;
+  operand.bytes = tile * kUnit * 2;
+  return operand;
+}
+
+StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int tile) {
+  StagedOperand operand = Lines(problem, role);
+  const int64_t rows = role == kA ? problem.m : problem.n;
+  const int size = operand.element_bytes;
+  if (operand.k_outer && rows > tile && tile * size % 16) operand.aligned = false;
+  operand.line_bytes = size * (operand.k_outer ? static_cast<int>(std::min<int64_t>(rows, tile)) : plan.stage_k);
+
+  const Math math = MathOf(problem);
+  const bool pairs = math != Math::kTf32 && math != Math::kTf32x3 && math != Math::kF64;
+  const Access access{size, operand.k_outer, pairs};
+  const bool matrix_loads = plan.kernel == Kernel::kMma && pairs && operand.aligned &&
+                            (size == 2 || (operand.k_outer && role == kA));
+  // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
+  const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
+  const int first = least + static_cast<int>((operand.line_stride - least) & 15);
+  operand.pitch = first;
+  for (int pitch = first; pitch < first + kBankBytes; pitch += 16) {
+    if (Conflicts(access, matrix_loads, pitch) < Conflicts(access, matrix_loads, operand.pitch)) operand.pitch = pitch;
+  }
+  if (operand.k_outer && operand.line_stride == operand.line_bytes) {
+    const int conflicts = Conflicts(access, matrix_loads, operand.line_bytes);
+    operand.flat = plan.kernel == Kernel::kFma || operand.line_bytes < 64 ||
+                   conflicts <= Conflicts(access, matrix_loads, operand.pitch);
+    if (plan.variant & 4) operand.flat = true;
+    if (operand.flat) operand.pitch = operand.line_bytes;
+  }
+  operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
+  // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
+  const int bytes = operand.k_outer ? plan.stage_k * operand.pitch + tile * size : tile * operand.pitch;
+  operand.bytes = RoundUp(bytes + 32, 128);
+  return operand;
+}
+
+bool Triangular(const Plan& plan) { return plan.mirror && plan.tile_rows == plan.tile_cols; }
+
+void PlaceInbox(const Plan& plan, Geometry& g) {
+  const int ring_end = kBarrierBytes + plan.stages * g.stage_bytes;
+  g.inbox_overlaps = g.inbox_bytes > kLargestSeparateInbox;
+  g.inbox_offset = g.inbox_overlaps ? kBarrierBytes : ring_end;
+  g.shared_bytes = std::max(ring_end, g.inbox_offset + g.inbox_bytes);
+}
+
+}  // namespace
+
+bool KOuter(const Matrix& operand) { return operand.col_stride > 1 || operand.row_stride == 1; }
+
+bool Aligned(const Problem& problem, Role role) {
+  const Matrix& matrix = role == kA ? problem.a : problem.b;
+  int64_t strides = KOuter(matrix) ? matrix.col_stride : matrix.row_stride;
+  for (int axis = 0; axis < problem.batch.rank; ++axis) strides |= problem.batch.stride[role][axis];
+  return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % 16 == 0;
+}
+
+int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
+  const int64_t tiles = problem.entries * TileOrder::Count(CeilDiv(problem.m, plan.tile_rows),
+                                                           CeilDiv(problem.n, plan.tile_cols), Triangular(plan));
+  return plan.kernel == Kernel::kGemv ? CeilDiv(tiles, kGemvWarps) : tiles;
+}
+
+int ResidentByRegisters(const Problem& problem, const Plan& plan) {
+  const Tile tile = TileOf(problem, plan);
+  if (plan.kernel == Kernel::kFma) return tile.math == Math::kF64 ? 1 : 2;
+  return tile.resident_blocks() * (plan.kernel == Kernel::kWgmma && plan.tile_rows == tile.rows ? 2 : 1);
+}
+
+// A cluster stays inside one group of up to 18 multiprocessors. Groups differ in size from chip to chip, and asking the
+// driver would make the bits differ too, so this assumes a typical spread.
+int64_t ClusterCapacity(const Device& device, int cluster, int resident) {
+  if (cluster <= 2) return int64_t{device.multiprocessors} * resident / cluster;
+  int64_t clusters = 0;
+  for (int group = 0, left = device.multiprocessors; left > 0; ++group) {
+    const int size = std::min(left, group < 4 ? 18 : 16);
+    clusters += size >= cluster ? size * resident / cluster : 0;
+    left -= size;
+  }
+  return clusters;
+}
+
+Geometry GeometryOf(const Problem& problem, const Plan& plan) {
+  Geometry g;
+  g.tiles_m = CeilDiv(problem.m, plan.tile_rows);
+  g.tiles_n = CeilDiv(problem.n, plan.tile_cols);
+  g.triangular = Triangular(plan);
+  g.blocks = BlocksPerSlice(problem, plan);
+  if (plan.kernel == Kernel::kGemv) {
+    g.a = Lines(problem, kA);
+    g.threads = kGemvWarps * 32;
+    return g;
+  }
+
+  // With one tile on the diagonal, B is read from A's part of the stage.
+  const bool one_part = plan.mirror && g.tiles_m * g.tiles_n == 1;
+  const int a_rows = one_part ? std::max(plan.tile_rows, plan.tile_cols) : plan.tile_rows;
+  if (plan.kernel == Kernel::kWgmma) {
+    g.threads = plan.tile_rows * 2 + 32;
+    g.a = Boxed(problem, kA, plan.tile_rows);
+    g.b = Boxed(problem, kB, plan.tile_cols);
+  } else {
+    const int warps = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols) * plan.k_warps;
+    g.threads = (kLoadWarps + warps) * 32;
+    g.a = Padded(problem, plan, kA, a_rows);
+    g.b = Padded(problem, plan, kB, plan.tile_cols);
+    g.interleaved = plan.kernel == Kernel::kFma || (g.a.element_bytes == 1 && g.a.k_outer && g.a.aligned);
+  }
+  g.b.offset = g.a.bytes;
+  g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
+  if (one_part && g.share_diagonal) g.b.bytes = 0;
+  g.stage_bytes = g.a.bytes + g.b.bytes;
+
+  const auto unshared = [&](Role role) {
+    const int64_t* strides = problem.batch.stride[role];
+    return std::count(strides, strides + problem.batch.rank, 0) == 0;
+  };
+  g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA) && !(plan.variant & 1);
+  g.b.read_once = g.tiles_m == 1 && !plan.mirror && unshared(kB) && !(plan.variant & 1);
+
+  // A block that is the only source of its sums writes them to the workspace from its registers.
+  const int sources = plan.cluster * plan.k_warps;
+  if (sources > 1 || !plan.workspace) {
+    const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);
+    const int fragment_bytes = kFragmentRows * kFragmentCols * SizeOf(problem.accumulator());
+    g.inbox_bytes = CeilDiv(fragments, plan.cluster) * sources * fragment_bytes;
+  }
+  PlaceInbox(plan, g);
+  return g;
+}
+
+void FitStages(const Problem& problem, int shared_bytes, Plan& plan, Geometry& g) {
+  const int64_t slice_k = CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit;
+  const int room = shared_bytes - kBarrierBytes - (g.inbox_overlaps ? 0 : g.inbox_bytes);
+  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), kMaxStages});
+  plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
+  PlaceInbox(plan, g);
+}
+
+int64_t WorkspaceBytesPerGroup(const Problem& problem) {
+  return problem.entries * RoundUp(problem.m, kFragmentRows) * RoundUp(problem.n, kFragmentCols) *
+         SizeOf(problem.accumulator());
+}
+
+}  // namespace splitk

@@ -1,0 +1,73 @@
+// The grid and the shared memory of a GPU plan. The planner checks and costs this, and the launch passes it on.
+//
+// A block's shared memory is
+//   barriers | stage 0 | stage 1 | ... | inbox
+// Each stage holds `stage_k` of K for A's rows and then B's. The inbox collects the block's sums, from its own warps
+// and from the rest of its cluster. A large inbox lies over the stages instead, at the price of one more barrier.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/plan.h"
+
+namespace splitk {
+
+constexpr int kBarrierBytes = 1024;
+constexpr int kReservedBytes = 1024;  // What the driver takes for each block.
+constexpr int kMaxStages = 32;
+
+// One operand's part of a stage: a set of lines, each contiguous in global memory too.
+//
+// For the staged kernels `pitch` equals `line_stride` modulo 16, and the first line starts at its global address
+// modulo 16. So whole aligned 16-byte chunks can be copied, whatever the operand's alignment.
+struct StagedOperand {
+  int64_t line_stride = 0;  // Bytes between lines in global memory.
+  int pitch = 0;            // Bytes between lines in shared memory.
+  int offset = 0, bytes = 0;
+  int line_bytes = 0;
+  uint8_t element_bytes = 0;
+  uint8_t conflicts = 1;   // Shared-memory cycles that one fragment load takes, over the least possible.
+  bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
+  bool aligned = false;    // Every line starts on a multiple of 16 bytes.
+  bool flat = false;       // The lines adjoin, here and in global memory, and move as one.
+  bool read_once = false;  // No other block reads the same data.
+};
+
+struct Geometry {
+  int64_t tiles_m = 0, tiles_n = 0;
+  bool triangular = false;  // Tiles below the diagonal do not exist.
+  bool share_diagonal = false;  // A tile on the diagonal reads B from A's part of the stage.
+  int64_t blocks = 0;       // Per slice.
+  int threads = 0;
+  StagedOperand a, b;
+  int stage_bytes = 0;
+  bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
+  int inbox_offset = 0, inbox_bytes = 0;
+  bool inbox_overlaps = false;
+  int shared_bytes = 0;
+};
+
+// In these functions the problem is already swapped as the plan says.
+
+bool KOuter(const Matrix& operand);
+
+// Whether the operand, its lines and its batch entries all start on multiples of 16 bytes.
+bool Aligned(const Problem& problem, Role role);
+
+int64_t BlocksPerSlice(const Problem& problem, const Plan& plan);
+
+// How many of the plan's blocks a multiprocessor has registers for.
+int ResidentByRegisters(const Problem& problem, const Plan& plan);
+
+// How many clusters run at once with `resident` blocks on each multiprocessor.
+int64_t ClusterCapacity(const Device& device, int cluster, int resident);
+
+Geometry GeometryOf(const Problem& problem, const Plan& plan);
+
+// Sets the number of stages to the most that fit in `shared_bytes` and that a slice can use.
+void FitStages(const Problem& problem, int shared_bytes, Plan& plan, Geometry& geometry);
+
+// Bytes of workspace for one set of sums.
+int64_t WorkspaceBytesPerGroup(const Problem& problem);
+
+}  // namespace splitk

@@ -1,0 +1,94 @@
+// The compiled tiles. The planner, the dispatch and the tests all read this table.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/plan.h"
+
+namespace splitk {
+
+// What a kernel computes in. An 8-bit operand, whose format is chosen at run time, is always on the kernel's rows.
+// A bf16 operand beside an f32 one is widened as it is read.
+enum class Math : uint8_t { kF16, kBF16, kTf32, kTf32x3, kF64, kByteF16, kByteBF16, kFp8, kInt8 };
+
+constexpr const char* NameOf(Math math) {
+  constexpr const char* kNames[] = {"f16", "bf16", "tf32", "tf32x3", "f64", "byte_f16", "byte_bf16", "fp8", "int8"};
+  return kNames[static_cast<int>(math)];
+}
+
+constexpr Math MathOf(DType a, DType b, bool highest) {
+  if (a == DType::kF64) return Math::kF64;
+  if (a == DType::kF32 || b == DType::kF32) return highest ? Math::kTf32x3 : Math::kTf32;
+  if (SizeOf(a) == 1 && SizeOf(b) == 1) return a == DType::kI8 ? Math::kInt8 : Math::kFp8;
+  const bool bf16 = a == DType::kBF16 || b == DType::kBF16;
+  if (a == b) return bf16 ? Math::kBF16 : Math::kF16;
+  return bf16 ? Math::kByteBF16 : Math::kByteF16;
+}
+
+inline Math MathOf(const Problem& problem) { return MathOf(problem.a.dtype, problem.b.dtype, problem.highest); }
+
+// Tensor cores work on fragments of 16 x 8 sums.
+constexpr int kFragmentRows = 16;
+constexpr int kFragmentCols = 8;
+
+// The staged kernels (mma and fma) have this many loading warps, and at most this many computing ones.
+constexpr int kLoadWarps = 4;
+constexpr int kMathWarps = 8;
+constexpr int kFmaTile = 4;
+constexpr int kGemvWarps = 4;
+
+// The fma kernel's threads along one side of its tile: a power of two, so that shuffles can add across the rest.
+constexpr int FmaThreads(int extent) { return extent <= kFmaTile ? 1 : 2 * FmaThreads(CeilDiv(extent, 2)); }
+
+// What one warpgroup (wgmma) or one warp (mma) holds. A block arranges several of them at run time.
+struct Tile {
+  Kernel kernel;
+  Math math;
+  int rows, cols;
+
+  constexpr int accumulator_registers() const {
+    return rows * cols / (kernel == Kernel::kWgmma ? 128 : 32) * (math == Math::kF64 ? 2 : 1);
+  }
+
+  // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
+  constexpr bool total_in_registers() const { return accumulator_registers() <= (kernel == Kernel::kWgmma ? 64 : 32); }
+
+  // Blocks of the largest size that the kernel's registers leave room for on one multiprocessor.
+  constexpr int resident_blocks() const { return accumulator_registers() <= (kernel == Kernel::kWgmma ? 32 : 8) ? 2 : 1; }
+};
+
+// clang-format off
+#define SPLITK_WGMMA_TILES(math)                                                                          \
+  {Kernel::kWgmma, math, 64, 8}, {Kernel::kWgmma, math, 64, 16}, {Kernel::kWgmma, math, 64, 32},          \
+  {Kernel::kWgmma, math, 64, 64}, {Kernel::kWgmma, math, 64, 128}, {Kernel::kWgmma, math, 64, 256}
+#define SPLITK_MMA(math, rows, cols) {Kernel::kMma, math, rows, cols}
+#define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 64, 32)
+#define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 48, 40), SPLITK_MMA(math, 32, 56)
+
+constexpr Tile kTiles[] = {
+    SPLITK_WGMMA_TILES(Math::kF16),
+    SPLITK_WGMMA_TILES(Math::kBF16),
+    SPLITK_MMA_TILES(Math::kF16), SPLITK_FITTED_TILES(Math::kF16),
+    SPLITK_MMA_TILES(Math::kBF16), SPLITK_FITTED_TILES(Math::kBF16),
+    SPLITK_MMA_TILES(Math::kTf32), SPLITK_FITTED_TILES(Math::kTf32), SPLITK_MMA(Math::kTf32, 32, 24),
+    SPLITK_MMA(Math::kTf32x3, 16, 8), SPLITK_MMA(Math::kTf32x3, 32, 32), SPLITK_FITTED_TILES(Math::kTf32x3),
+    SPLITK_MMA(Math::kF64, 16, 8), SPLITK_MMA(Math::kF64, 32, 32), SPLITK_FITTED_TILES(Math::kF64),
+    SPLITK_MMA_TILES(Math::kByteF16), SPLITK_MMA(Math::kByteF16, 64, 8), SPLITK_MMA(Math::kByteF16, 64, 16),
+    SPLITK_MMA_TILES(Math::kByteBF16), SPLITK_MMA(Math::kByteBF16, 64, 8), SPLITK_MMA(Math::kByteBF16, 64, 16),
+    SPLITK_MMA_TILES(Math::kFp8), SPLITK_MMA(Math::kFp8, 64, 16),
+    SPLITK_MMA_TILES(Math::kInt8), SPLITK_MMA(Math::kInt8, 64, 16),
+};
+// clang-format on
+
+#undef SPLITK_WGMMA_TILES
+#undef SPLITK_MMA
+#undef SPLITK_MMA_TILES
+#undef SPLITK_FITTED_TILES
+
+constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
+
+inline Tile TileOf(const Problem& problem, const Plan& plan) {
+  return {plan.kernel, MathOf(problem), plan.warp_rows, plan.warp_cols};
+}
+
+}  // namespace splitk

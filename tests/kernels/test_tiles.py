@@ -1,0 +1,83 @@
+"""Every compiled tile, in every layout, swizzle and reduction."""
+
+import numpy as np
+import pytest
+from direct import BF16, E4M3, E5M2, F16, F32, F64, I8, LAYOUTS, Product
+from direct import device_of, integers, needs_gpu, one_of_each, reduction_of
+
+from jax_splitk import _cpu
+
+pytestmark = needs_gpu
+
+OPERANDS = {
+    "f16": [(F16, F16)],
+    "bf16": [(BF16, BF16)],
+    "tf32": [(F32, F32), (BF16, F32), (F32, BF16)],
+    "tf32x3": [(F32, F32), (BF16, F32)],
+    "f64": [(F64, F64)],
+    "byte_f16": [(I8, F16), (E4M3, F16), (E5M2, F16)],
+    "byte_bf16": [(I8, BF16), (E4M3, BF16), (E5M2, BF16)],
+    "fp8": [(E4M3, E5M2), (E5M2, E4M3)],
+    "int8": [(I8, I8)],
+}
+
+
+@pytest.mark.parametrize(("kernel", "math", "rows", "cols"), _cpu.tiles())
+def test_tile(kernel, math, rows, cols):
+    hopper = device_of("cuda").hopper
+    if kernel == "wgmma" and not hopper:
+        pytest.skip("needs Hopper")
+    rng = np.random.default_rng(0)
+    sizes = [(3 * rows + 16, max(2 * cols, 16), 4240)]
+    if kernel == "mma":
+        sizes.append((3 * rows - 5, 2 * cols - 1, 4229))
+    for m, n, k in sizes:
+        for a_type, b_type in OPERANDS[math]:
+            a, b = integers(rng, (m, k), a_type), integers(rng, (k, n), b_type)
+            for i, layout in enumerate(LAYOUTS):
+                seen = set()
+                for options in ({"swizzle": "identity"}, {"swizzle": "horizontal", "slices": 3}):
+                    product = Product("cuda", a, b, layout, highest=math == "tf32x3", trans_out=i % 2 == 1, **options)
+                    plans = [
+                        plan
+                        for plan in product.candidates()
+                        if (plan.kernel, plan.warp_rows, plan.warp_cols, plan.swap) == (kernel, rows, cols, False)
+                    ]
+                    for plan in one_of_each(plans):
+                        product.check(plan)
+                        seen.add(reduction_of(plan))
+                assert seen == ({"none", "workspace", "cluster", "both"} if hopper else {"none", "workspace"})
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, F64])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("kernel", "batch", "m", "n", "k"),
+    [
+        ("fma", (), 3, 3, 30011),
+        ("fma", (), 8, 8, 30000),
+        ("fma", (), 2, 64, 9001),
+        ("fma", (), 37, 1, 9001),
+        ("fma", (5,), 12, 12, 4099),
+        ("gemv", (37,), 1, 32, 512),
+        ("gemv", (5,), 72, 1, 1000),
+    ],
+)
+def test_multiply_add_kernels(kernel, batch, m, n, k, layout, dtype):
+    rng = np.random.default_rng(1)
+    product = Product("cuda", integers(rng, (*batch, m, k), dtype), integers(rng, (*batch, k, n), dtype), layout)
+    plans = [plan for plan in product.candidates() if plan.kernel == kernel]
+    assert plans
+    for plan in plans:
+        product.check(plan)
+
+
+@pytest.mark.parametrize("swizzle", ["identity", "horizontal"])
+@pytest.mark.parametrize("layout", ["NN", "TT"])
+def test_many_tiles(layout, swizzle):
+    """Enough tile columns for several of the identity swizzle's bands, and a last band that is narrower."""
+    rng = np.random.default_rng(2)
+    a, b = integers(rng, (2, 1304, 136), BF16), integers(rng, (2, 136, 1416), BF16)
+    product = Product("cuda", a, b, layout, swizzle=swizzle)
+    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap)):
+        product.check(plan)
