@@ -63,6 +63,8 @@ endfunction()
 file(GLOB cpu_sources CONFIGURE_DEPENDS ffi/cpu/*.cc)
 list(FILTER cpu_sources EXCLUDE REGEX "/planner\\.cc$")
 add_module(_cpu ${cpu_sources})
+# Nothing reads the floating-point status flags, and keeping them exact stops GCC from vectorising the f16 conversion.
+set_source_files_properties(ffi/cpu/tile.cc PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 set_source_files_properties(ffi/cpu/module.cc PROPERTIES COMPILE_DEFINITIONS SPLITK_JAXLIB_VERSION="${jaxlib_version}")
 
 if(JAX_SPLITK_CPU_ONLY)

@@ -79,20 +79,6 @@ class Stager {
     return {buffer(), 1, pitch_};
   }
 
-  // Asks for part `part` of `parts` of the chain that starts at `first`, so that it arrives during the arithmetic.
-  void Prefetch(int64_t first, int part, int parts) const {
-    const int count = static_cast<int>(std::min<int64_t>(kChain, k_ - first));
-    if (count <= 0) return;
-    const bool across = matrix_.row_stride <= 1;
-    const int lines = across ? count : rows_, bytes = (across ? rows_ : count) * SizeOf(matrix_.dtype);
-    if (across && matrix_.col_stride == rows_ && bytes <= kCacheLine) return;  // The hardware keeps up with these.
-    for (int line = lines * part / parts, end = lines * (part + 1) / parts; line < end; ++line) {
-      const char* start = static_cast<const char*>(across ? At(0, first + line) : At(line, first));
-      for (int byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(start + byte, 0, 2);
-      __builtin_prefetch(start + bytes - 1, 0, 2);
-    }
-  }
-
  private:
   static constexpr int kLineElements = kCacheLine / sizeof(Real);
   struct alignas(kCacheLine) Line {
@@ -123,17 +109,18 @@ class Stager {
     return static_cast<const char*>(matrix_.data) + index * SizeOf(matrix_.dtype);
   }
 
-  // A vector's worth of rows at a time, which a compiler turns into shuffles.
+  // A vector's worth of rows at a time. With both sides' strides fixed, a compiler interleaves them with shuffles.
   void Transpose(int64_t first, int count) {
-    alignas(kCacheLine) Real lines[kLanes][kChain];
+    alignas(kCacheLine) Real lines[kLanes][kChain], vectors[kChain][kLanes];
     for (int row = 0; row < rows_; row += kLanes) {
       const int height = std::min(kLanes, rows_ - row);
       convert_(At(row, first), matrix_.row_stride, lines[0], kChain, height, count);
       for (int i = height; i < kLanes; ++i) std::fill_n(lines[i], count, 0);
-      Real* to = buffer() + row;
-      for (int k = 0; k < count; ++k, to += pitch_) {
-        for (int i = 0; i < kLanes; ++i) to[i] = lines[i][k];
+      for (int k = 0; k < count; ++k) {
+        for (int i = 0; i < kLanes; ++i) vectors[k][i] = lines[i][k];
       }
+      Real* const to = buffer() + row;
+      for (int k = 0, pitch = pitch_; k < count; ++k) std::memcpy(to + k * pitch, vectors[k], sizeof(vectors[k]));
     }
   }
 
@@ -150,19 +137,16 @@ class Kernel {
  public:
   static void Run(const Tile& tile, Acc* sums) {
     Stager<Real> a_stager(tile.a, tile.rows, tile.k), b_stager(tile.b, tile.cols, tile.k);
-    const int pitch = SumsPitch(tile.cols), strips = CeilDiv(tile.cols, 2 * kLanes);
+    const int pitch = SumsPitch(tile.cols);
     for (int64_t first = 0; first < tile.k; first += kChain) {
       const int count = static_cast<int>(std::min<int64_t>(kChain, tile.k - first));
       const Panel b = b_stager.StageAcross(first, count);
       const Panel a = tile.diagonal ? b : a_stager.Stage(first, count);
-      for (int strip = 0; strip < strips; ++strip) {
-        const int col = strip * 2 * kLanes;
+      for (int col = 0; col < tile.cols; col += 2 * kLanes) {
         const int rows = tile.diagonal ? std::min(tile.rows, col + 2 * kLanes) : tile.rows;
         const bool wide = tile.cols - col > kLanes;
         const int blocks = CeilDiv(rows, wide ? kWideRows : kNarrowRows);
         for (int block = 0, row = 0; block < blocks; ++block) {
-          b_stager.Prefetch(first + kChain, strip * blocks + block, strips * blocks);
-          if (!tile.diagonal) a_stager.Prefetch(first + kChain, strip * blocks + block, strips * blocks);
           const int height = (rows - row) / (blocks - block);
           const Block work = {a.data + row * a.row_stride, b.data + col, a.row_stride, a.k_stride, b.k_stride, count,
                               sums + row * pitch + col,    pitch};
