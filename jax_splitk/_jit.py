@@ -1,0 +1,47 @@
+"""A `jax.jit` for the public functions that leaves no trace in an enclosing one.
+
+It caches their checks and makes eager calls fast. An ordinary inner jit would hide how an operand was made, and
+`matmul(x.T, x)` would then copy `x`.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+source_info_util.register_exclusion(__file__.removesuffix("_jit.py"))  # Errors and reports point at the caller's line.
+
+# Before jax 0.11 there is no choice of when to inline, and True means while tracing.
+_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+def call_inlined(
+    function: Callable[..., jax.Array], operands: tuple[Any, ...], options: Mapping[str, Any]
+) -> jax.Array:
+    """`function(*operands, **options)`. The options are static, with lists turned into tuples."""
+    # An array that is given twice is passed once, so that even an eager call can tell.
+    distinct = {id(x): x.__jax_array__() if _is_wrapper(x) else x for x in operands}
+    order = tuple(map(list(distinct).index, map(id, operands)))
+    static = tuple((name, _hashable(name, value)) for name, value in options.items())
+    result: jax.Array = jax_splitk(function, static, order, *distinct.values())
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_WHILE_TRACING)
+def jax_splitk(function: Callable[..., jax.Array], options: Any, order: tuple[int, ...], *distinct: Any) -> jax.Array:
+    """Its name is that of an eager call in a profile."""
+    return function(*(distinct[index] for index in order), **dict(options))
+
+
+def _is_wrapper(x: Any) -> bool:
+    return not isinstance(x, jax.Array) and getattr(x, "__jax_array__", None) is not None
+
+
+def _hashable(name: str, value: Any) -> Hashable:
+    if type(value) in (list, tuple):
+        return tuple(_hashable(name, item) for item in value)
+    if not isinstance(value, Hashable):
+        raise TypeError(f"{name} must be a static, hashable value, got {value!r}")
+    return value

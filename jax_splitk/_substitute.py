@@ -1,0 +1,179 @@
+"""Puts the primitive in place of each `dot_general` of a jaxpr, and of the jaxprs inside it.
+
+Equations are swapped one for one, with the same types, so nothing is traced again and no other primitive needs a rule.
+"""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+from jax_splitk import _route
+from jax_splitk._config import Config
+from jax_splitk._dtypes import BF16, F16, F32
+from jax_splitk._primitive import product_p
+from jax_splitk._product import Product, drop, explicit_sharding, fresh_labels
+
+# Their jaxprs are not lowered as ordinary XLA programs, or only stand for something else.
+OPAQUE = frozenset({"pallas_call", "core_map", "mpmd_map", "custom_partitioning", "composite"})
+
+# JAX caches compilations by the identity of a jaxpr, so the same one must come back each time. None means unchanged.
+_results: weakref.WeakKeyDictionary[Any, dict[Config, Any]] = weakref.WeakKeyDictionary()
+
+
+def substitute(jaxpr: Any, config: Config) -> Any:
+    """Takes and returns a `Jaxpr` or a `ClosedJaxpr`."""
+    known = _results.setdefault(jaxpr, {})
+    if config not in known:
+        result = _substitute(jaxpr, config)
+        known[config] = None if result is jaxpr else result
+    return known[config] or jaxpr
+
+
+def evaluate(jaxpr: ClosedJaxpr, config: Config, arguments: Sequence[Any]) -> list[Any]:
+    """Runs a jaxpr with its dots replaced."""
+    jaxpr = _substitute(jaxpr, config)
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments)
+
+
+def is_unreduced(*avals: Any) -> bool:
+    """Whether a sharding leaves a sum across devices pending, which only XLA's dot knows how to do."""
+    return any(x.sharding.spec.unreduced or x.sharding.spec.reduced or x.mat.unreduced or x.mat.reduced for x in avals)
+
+
+def product_of(dot: JaxprEqn, config: Config) -> Product:
+    """The product that a `dot_general` equation computes."""
+    (a_summed, b_summed), (a_batch, b_batch) = dot.params["dimension_numbers"]
+    labels = fresh_labels()
+    a = "".join(next(labels) for _ in dot.invars[0].aval.shape)
+    shared = {j: a[i] for i, j in zip((*a_summed, *a_batch), (*b_summed, *b_batch), strict=True)}
+    b = "".join(shared.get(j) or next(labels) for j in range(dot.invars[1].aval.ndim))
+    result = dot.outvars[0].aval
+    return Product(
+        inputs=(("a", a), ("b", b)),
+        out="".join(a[i] for i in a_batch) + drop(a, b) + drop(b, a),
+        summed="".join(a[i] for i in a_summed),
+        preferred=result.dtype,
+        dtype=result.dtype,
+        weak_type=result.weak_type,
+        precision=dot.params["precision"],
+        config=config,
+        sharding=explicit_sharding(result),
+    )
+
+
+def _substitute(jaxpr: Any, config: Config) -> Any:
+    inner = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
+    if inner is not jaxpr:  # Before jax 0.11, a closed jaxpr wraps an open one.
+        result = substitute(inner, config)
+        return jaxpr if result is inner else jaxpr.replace(jaxpr=result)
+
+    users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
+    for user, atoms in [*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)]:
+        for atom in atoms:
+            if isinstance(atom, Var):
+                users[atom].append(user)
+
+    eqns: list[JaxprEqn] = []
+    folded: set[JaxprEqn] = set()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is lax.dot_general_p:
+            eqns.append(_replace_dot(eqn, config, users, folded))
+        elif eqn not in folded:
+            eqns.append(_replace_inside(eqn, config))
+    return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+
+
+def _replace_dot(
+    dot: JaxprEqn, config: Config, users: dict[Var, list[JaxprEqn | None]], folded: set[JaxprEqn]
+) -> JaxprEqn:
+    """Also takes over a transpose or a rounding of the result, which would be one more kernel after a custom call."""
+    product, avals = product_of(dot, config), [atom.aval for atom in dot.invars]
+    (result,) = dot.outvars
+    if is_unreduced(*avals, result.aval):
+        _route.check_unreduced(product)
+        return dot
+
+    while len(users[result]) == 1 and (user := users[result][0]) is not None and user.ctx == dot.ctx:
+        if user.primitive is lax.transpose_p:
+            product = product.with_result("".join(product.out[axis] for axis in user.params["permutation"]))
+        elif user.primitive is lax.convert_element_type_p and _is_rounding(result.aval, user.outvars[0].aval):
+            product = product.replace(dtype=user.outvars[0].aval.dtype, weak_type=user.outvars[0].aval.weak_type)
+        else:
+            break
+        folded.add(user)
+        (result,) = user.outvars
+    _route.check(product, product.by_role(avals))
+    return dot.replace(primitive=product_p, params={"product": product}, outvars=[result])
+
+
+def _is_rounding(before: Any, after: Any) -> bool:
+    narrows = before.dtype == F32 and after.dtype in (F16, BF16)
+    return (narrows or before.dtype == after.dtype) and before.sharding == after.sharding
+
+
+def _replace_inside(eqn: JaxprEqn, config: Config) -> JaxprEqn:
+    if eqn.primitive.name in OPAQUE:
+        return eqn
+    params = {name: _replace_in_param(value, config) for name, value in eqn.params.items()}
+    # Custom derivatives are traced only when they are needed.
+    for name in params.keys() & {"jvp_jaxpr_fun", "fwd_jaxpr_thunk"}:
+        params[name] = _wrap(params[name], _substitute_traced, config)
+    if eqn.primitive.name == "custom_vjp_call":
+        params["bwd"] = _wrap(params["bwd"], _substitute_untraced, config)
+    return eqn if all(params[name] is value for name, value in eqn.params.items()) else eqn.replace(params=params)
+
+
+def _replace_in_param(value: Any, config: Config) -> Any:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return substitute(value, config)
+    if isinstance(value, tuple):
+        items = [_replace_in_param(item, config) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(type(value), "_make", tuple)(items)
+    return value
+
+
+def _wrap(rule: linear_util.WrappedFun, around: Callable[..., Any], config: Config) -> linear_util.WrappedFun:
+    wrapped: linear_util.WrappedFun = linear_util.transformation2(around, rule, config)
+    return wrapped
+
+
+def _substitute_traced(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
+    jaxpr, *rest = rule(*arguments)
+    return substitute(jaxpr, config), *rest
+
+
+def _substitute_untraced(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
+    return run(lambda: rule(*arguments), config)
+
+
+def trace(thunk: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Callable[[Sequence[Any]], Any]]:
+    """The jaxpr of a function that may return anything, and how to rebuild that from the jaxpr's results."""
+    leaves: list[Any] = []
+    traced: list[int] = []
+    trees = []
+
+    def arrays_only(*arguments: Any) -> list[Any]:
+        flat, tree = jax.tree.flatten(thunk(*arguments))
+        trees.append(tree)
+        traced.extend(index for index, leaf in enumerate(flat) if isinstance(leaf, jax.Array))
+        leaves.extend(None if isinstance(leaf, jax.Array) else leaf for leaf in flat)
+        return [flat[index] for index in traced]
+
+    def rebuild(results: Sequence[Any]) -> Any:
+        arrays = dict(zip(traced, results, strict=True))
+        return trees[0].unflatten([arrays.get(index, leaf) for index, leaf in enumerate(leaves)])
+
+    return jax.make_jaxpr(arrays_only)(*arguments), rebuild
+
+
+def run(function: Callable[..., Any], config: Config, *arrays: Any) -> Any:
+    """`function(*arrays)`, with its dots replaced."""
+    jaxpr, rebuild = trace(function, *arrays)
+    return rebuild(evaluate(jaxpr, config, jax.tree.leaves(arrays)))
