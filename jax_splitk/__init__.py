@@ -1,16 +1,21 @@
 """Split-K matrix products for JAX: fast where the output is small and K is long."""
 
-from jax_splitk import _lowering  # noqa: F401 (registers the primitive's rules)
+from jax_splitk import _derivatives, _lowering  # noqa: F401 (they register the primitive's rules)
+from jax_splitk._checkpoint import dots_saveable
 from jax_splitk._config import Config
 from jax_splitk._custom_call import export_safety_checks
 from jax_splitk._dots import dot_general, einsum, matmul
 from jax_splitk._gemm import gemm, partials, reduce
 from jax_splitk._plan import Plan, plan
+from jax_splitk._rewrite import Report, ReportEntry, report, rewrite
 
 __all__ = [
     "Config",
     "Plan",
+    "Report",
+    "ReportEntry",
     "dot_general",
+    "dots_saveable",
     "einsum",
     "export_safety_checks",
     "gemm",
@@ -18,4 +23,6 @@ __all__ = [
     "partials",
     "plan",
     "reduce",
+    "report",
+    "rewrite",
 ]

@@ -19,6 +19,7 @@ from jax_splitk import _substitute
 from jax_splitk._config import Config, check_config
 from jax_splitk._jit import call_inlined
 from jax_splitk._product import DimensionNumbers
+from jax_splitk._tracing import trace
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -74,8 +75,10 @@ def einsum(subscripts: Any, /, *operands: Any, config: Config | None = None, **k
     """`jax.numpy.einsum`, with each contraction on split-K kernels where they are faster.
 
     Takes all the keywords of `jax.numpy.einsum`, and its other form too, in which each operand is followed by a list of
-    its axes.
+    its axes. With `batch_invariant`, three or more operands are contracted in a fixed order unless `optimize` is a path.
     """
+    if check_config(config).batch_invariant and isinstance(keywords.get("optimize", True), bool | str):
+        keywords["optimize"] = False  # The best order depends on the sizes.
     if isinstance(subscripts, str):
         return _call(_einsum, operands, {"subscripts": subscripts, **keywords}, config)
     arguments = (subscripts, *operands)
@@ -107,5 +110,5 @@ def _call(
 
 
 def _replaced(*operands: Any, function: Callable[..., jax.Array], config: Config, **keywords: Any) -> jax.Array:
-    result: jax.Array = _substitute.run(functools.partial(function, **keywords), config, *operands)
+    result: jax.Array = _substitute.evaluate(trace(functools.partial(function, **keywords), *operands), config)
     return result

@@ -5,7 +5,7 @@ Equations are swapped one for one, with the same types, so nothing is traced aga
 
 import collections
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax_splitk._config import Config
 from jax_splitk._dtypes import BF16, F16, F32
 from jax_splitk._primitive import product_p
 from jax_splitk._product import Product, drop, explicit_sharding, fresh_labels
+from jax_splitk._tracing import Traced, trace
 
 # Their jaxprs are not lowered as ordinary XLA programs, or only stand for something else.
 OPAQUE = frozenset({"pallas_call", "core_map", "mpmd_map", "custom_partitioning", "composite"})
@@ -35,10 +36,10 @@ def substitute(jaxpr: Any, config: Config) -> Any:
     return known[config] or jaxpr
 
 
-def evaluate(jaxpr: ClosedJaxpr, config: Config, arguments: Sequence[Any]) -> list[Any]:
-    """Runs a jaxpr with its dots replaced."""
-    jaxpr = _substitute(jaxpr, config)
-    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments)
+def evaluate(traced: Traced, config: Config) -> Any:
+    """Runs a traced call with its dots replaced."""
+    closed = substitute(traced.jaxpr, config)
+    return traced.finish(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *traced.arrays))
 
 
 def is_unreduced(*avals: Any) -> bool:
@@ -46,7 +47,7 @@ def is_unreduced(*avals: Any) -> bool:
     return any(x.sharding.spec.unreduced or x.sharding.spec.reduced or x.mat.unreduced or x.mat.reduced for x in avals)
 
 
-def product_of(dot: JaxprEqn, config: Config) -> Product:
+def _product_of(dot: JaxprEqn, config: Config) -> Product:
     """The product that a `dot_general` equation computes."""
     (a_summed, b_summed), (a_batch, b_batch) = dot.params["dimension_numbers"]
     labels = fresh_labels()
@@ -93,7 +94,7 @@ def _replace_dot(
     dot: JaxprEqn, config: Config, users: dict[Var, list[JaxprEqn | None]], folded: set[JaxprEqn]
 ) -> JaxprEqn:
     """Also takes over a transpose or a rounding of the result, which would be one more kernel after a custom call."""
-    product, avals = product_of(dot, config), [atom.aval for atom in dot.invars]
+    product, avals = _product_of(dot, config), [atom.aval for atom in dot.invars]
     (result,) = dot.outvars
     if is_unreduced(*avals, result.aval):
         _route.check_unreduced(product)
@@ -123,9 +124,9 @@ def _replace_inside(eqn: JaxprEqn, config: Config) -> JaxprEqn:
     params = {name: _replace_in_param(value, config) for name, value in eqn.params.items()}
     # Custom derivatives are traced only when they are needed.
     for name in params.keys() & {"jvp_jaxpr_fun", "fwd_jaxpr_thunk"}:
-        params[name] = _wrap(params[name], _substitute_traced, config)
+        params[name] = _in_traced_rule(params[name], config)
     if eqn.primitive.name == "custom_vjp_call":
-        params["bwd"] = _wrap(params["bwd"], _substitute_untraced, config)
+        params["bwd"] = _in_backward_rule(params["bwd"], config)
     return eqn if all(params[name] is value for name, value in eqn.params.items()) else eqn.replace(params=params)
 
 
@@ -139,41 +140,12 @@ def _replace_in_param(value: Any, config: Config) -> Any:
     return value
 
 
-def _wrap(rule: linear_util.WrappedFun, around: Callable[..., Any], config: Config) -> linear_util.WrappedFun:
-    wrapped: linear_util.WrappedFun = linear_util.transformation2(around, rule, config)
-    return wrapped
-
-
-def _substitute_traced(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
+@linear_util.transformation2
+def _in_traced_rule(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
     jaxpr, *rest = rule(*arguments)
     return substitute(jaxpr, config), *rest
 
 
-def _substitute_untraced(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
-    return run(lambda: rule(*arguments), config)
-
-
-def trace(thunk: Callable[..., Any], *arguments: Any) -> tuple[ClosedJaxpr, Callable[[Sequence[Any]], Any]]:
-    """The jaxpr of a function that may return anything, and how to rebuild that from the jaxpr's results."""
-    leaves: list[Any] = []
-    traced: list[int] = []
-    trees = []
-
-    def arrays_only(*arguments: Any) -> list[Any]:
-        flat, tree = jax.tree.flatten(thunk(*arguments))
-        trees.append(tree)
-        traced.extend(index for index, leaf in enumerate(flat) if isinstance(leaf, jax.Array))
-        leaves.extend(None if isinstance(leaf, jax.Array) else leaf for leaf in flat)
-        return [flat[index] for index in traced]
-
-    def rebuild(results: Sequence[Any]) -> Any:
-        arrays = dict(zip(traced, results, strict=True))
-        return trees[0].unflatten([arrays.get(index, leaf) for index, leaf in enumerate(leaves)])
-
-    return jax.make_jaxpr(arrays_only)(*arguments), rebuild
-
-
-def run(function: Callable[..., Any], config: Config, *arrays: Any) -> Any:
-    """`function(*arrays)`, with its dots replaced."""
-    jaxpr, rebuild = trace(function, *arrays)
-    return rebuild(evaluate(jaxpr, config, jax.tree.leaves(arrays)))
+@linear_util.transformation2
+def _in_backward_rule(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
+    return evaluate(trace(lambda: rule(*arguments)), config)
