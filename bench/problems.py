@@ -8,7 +8,7 @@ from jax_splitk import _cpu
 
 PLAN_FIELDS = (
     *("kernel", "swap", "tile_rows", "tile_cols", "mirror", "slices", "runs", "cluster", "workspace"),
-    *("workspace_bytes", "warp_rows", "warp_cols", "k_warps", "stage_k", "stages", "variant"),
+    *("workspace_bytes", "warp_rows", "warp_cols", "k_warps", "stage_k", "stages", "copy_engine", "variant"),
 )
 
 

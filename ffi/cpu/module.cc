@@ -129,6 +129,7 @@ void BindPlanClasses(nb::module_& module) {
       .def_rw("k_warps", &Plan::k_warps)
       .def_rw("stage_k", &Plan::stage_k)
       .def_rw("stages", &Plan::stages)
+      .def_rw("copy_engine", &Plan::copy_engine)
       .def_rw("variant", &Plan::variant)
       .def_rw("microseconds", &Plan::microseconds)
       .def("__copy__", [](const Plan& plan) { return plan; })

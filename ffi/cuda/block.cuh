@@ -13,12 +13,13 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 SPLITK_DEVICE int Lane() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the value is the same across the warp.
-SPLITK_DEVICE int Warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-
-// Makes a value costly to compute again. The compiler would otherwise save its register by reading thread indices and
-// constants inside the main loop, where their latency is exposed.
+// These two pass a value through a shuffle. The compiler then keeps it in a register, instead of reading thread indices
+// and constants again inside the main loop, where their latency is exposed. The first is for a value that the whole warp
+// shares, which the compiler learns too.
+SPLITK_DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 SPLITK_DEVICE int Keep(int value) { return __shfl_sync(~0u, value, Lane()); }
+
+SPLITK_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
 struct Block {
   uint32_t entry, rank;
@@ -42,20 +43,21 @@ struct Block {
 // when every reader has released it. The loading side waits for `empty` from the second lap on.
 class Ring {
  public:
-  SPLITK_DEVICE explicit Ring(const Schedule& schedule) : stages_(schedule.stages), bytes_(schedule.stage_bytes) {}
-
   // By one whole warp.
-  SPLITK_DEVICE void Init(int loaders, int readers) const {
-    if (Lane() < stages_) {
-      ptx::InitBarrier(Barrier(Lane()), loaders);
-      ptx::InitBarrier(Barrier(kMaxStages + Lane()), readers);
-    }
-  }
+  SPLITK_DEVICE explicit Ring(const Schedule& schedule, int stage = 0)
+      : base_(Uniform(ptx::SharedAddress(shared_memory))),
+        stages_(schedule.stages),
+        bytes_(schedule.stage_bytes),
+        stage_(stage) {}
 
-  static SPLITK_DEVICE uint32_t Barrier(int index) { return ptx::SharedAddress(shared_memory) + 8 * index; }
-  SPLITK_DEVICE uint32_t full() const { return Barrier(stage_); }
-  SPLITK_DEVICE uint32_t empty() const { return Barrier(kMaxStages + stage_); }
+  SPLITK_DEVICE uint32_t full(int stage) const { return base_ + 8 * stage; }
+  SPLITK_DEVICE uint32_t empty(int stage) const { return full(kMaxStages + stage); }
+  SPLITK_DEVICE uint32_t full() const { return full(stage_); }
+  SPLITK_DEVICE uint32_t empty() const { return empty(stage_); }
+
+  // Where the stage starts, from the start of shared memory and as an address.
   SPLITK_DEVICE int offset() const { return kBarrierBytes + stage_ * bytes_; }
+  SPLITK_DEVICE uint32_t address() const { return base_ + offset(); }
 
   SPLITK_DEVICE void WaitUntilFull() const { ptx::Wait(full(), lap_ & 1); }
 
@@ -66,15 +68,18 @@ class Ring {
   // By one whole warp.
   SPLITK_DEVICE void Release() const {
     __syncwarp();
-    if (Lane() == 0) ptx::Arrive(empty());
+    if (ptx::Elect()) ptx::Arrive(empty());
   }
 
-  SPLITK_DEVICE void Advance() {
-    if (++stage_ == stages_) stage_ = 0, ++lap_;
+  // By at most one lap.
+  SPLITK_DEVICE void Advance(int stages = 1) {
+    stage_ += stages;
+    if (stage_ >= stages_) stage_ -= stages_, ++lap_;
   }
 
  private:
-  int stages_, bytes_, stage_ = 0, lap_ = 0;
+  uint32_t base_;
+  int stages_, bytes_, stage_, lap_ = 0;
 };
 
 template <class Acc>

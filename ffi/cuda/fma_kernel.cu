@@ -18,11 +18,9 @@ class RowReader : Cursor {
 
   template <bool kPacked>
   SPLITK_DEVICE Pack<T, kFmaTile> Load(int stage, int k) const {
-    if (kPacked) return Read<Pack<T, kFmaTile>>(At(stage, k));
-    Pack<T, kFmaTile> values;
-#pragma unroll
-    for (int i = 0; i < kFmaTile; ++i) values.v[i] = Read<T>(At(stage, k) + i * (k_outer() ? sizeof(T) : view_.pitch));
-    return values;
+    const int at = At(stage, k), step = k_outer() ? sizeof(T) : view_.pitch;
+    if (kPacked) return Read<Pack<T, kFmaTile>>(at);
+    return {{Read<T>(at), Read<T>(at + step), Read<T>(at + 2 * step), Read<T>(at + 3 * step)}};
   }
 };
 

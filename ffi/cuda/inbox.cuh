@@ -21,13 +21,11 @@ class Inbox {
   SPLITK_DEVICE Inbox(const InboxParams& params, const Schedule& schedule, const Destination& to, const Block& block)
       : p_(params), cluster_(schedule.cluster), to_(to), block_(block) {}
 
-  // By the warp that initialises the ring, before the block's first barrier.
+  // By one thread, before the block's first barrier.
   SPLITK_DEVICE void Init() const {
-    if (clustered() && Lane() == 0) {
-      ptx::InitBarrier(barrier(), 1);
-      ptx::ArriveExpectingBytes(barrier(), owned() * sources() * 32 * sizeof(Quad<Acc>));
-    }
-    ptx::FenceBarrierInit();
+    if (!clustered()) return;
+    ptx::InitBarrier(barrier(), 1);
+    ptx::ArriveExpectingBytes(barrier(), owned() * sources() * 32 * sizeof(Quad<Acc>));
   }
 
   // By every thread, after the block's first barrier.
@@ -127,7 +125,7 @@ class Inbox {
   SPLITK_DEVICE bool clustered() const { return SPLITK_HOPPER && cluster_.value() > 1; }
   SPLITK_DEVICE int sources() const { return cluster_.value() * p_.k_warps; }
   SPLITK_DEVICE int owned() const { return cluster_.Divide(p_.fragments + cluster_.value() - 1 - block_.rank); }
-  SPLITK_DEVICE uint32_t barrier() const { return Ring::Barrier(2 * kMaxStages); }
+  SPLITK_DEVICE uint32_t barrier() const { return ptx::SharedAddress(shared_memory) + 8 * 2 * kMaxStages; }
 
   SPLITK_DEVICE Quad<Acc>* slot(int index, int source) const {
     return reinterpret_cast<Quad<Acc>*>(shared_memory + p_.offset) + (index * sources() + source) * 32;

@@ -14,9 +14,6 @@ namespace {
 
 constexpr int kPortableCluster = 8;
 
-// A bulk copy has a fixed cost, and shorter lines move faster as 16-byte chunks.
-constexpr int kLeastBulkLine = 512;
-
 struct Grid {
   int64_t x, y;
   int threads, shared_bytes = 0, cluster = 1;
@@ -24,7 +21,7 @@ struct Grid {
 };
 
 template <class Params>
-void Start(const void* kernel, const Grid& grid, Params params, const Device& device, cudaStream_t stream) {
+void Start(const void* kernel, const Grid& grid, const Params& params, const Device& device, cudaStream_t stream) {
   if (!kernel) Reject("the plan names a tile that is not compiled");
   if (grid.x > INT32_MAX) Reject("the problem needs ", grid.x, " blocks, which is more than one launch has");
   // Attributes are per device. They always get the same values, so threads cannot undo each other's.
@@ -45,7 +42,7 @@ void Start(const void* kernel, const Grid& grid, Params params, const Device& de
   }
   const cudaLaunchConfig_t config{dim3(grid.x, grid.y), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
                                   stream,               &attribute,         grid.cluster > 1 || grid.dependent};
-  void* arguments[] = {&params};
+  void* arguments[] = {const_cast<Params*>(&params)};
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
@@ -87,13 +84,8 @@ void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
   Start(ReducePartialsKernel(p.a.dtype), {blocks, 1, kReduceThreads}, params, device, stream);
 }
 
-StagedSource SourceOf(const Matrix& matrix, const StagedOperand& layout, const Plan& plan, const Device& device) {
-  const int line_bytes = layout.flat ? layout.line_bytes * plan.stage_k : layout.line_bytes;
-  const int chunks = CeilDiv(line_bytes + (layout.aligned ? 0 : 15), 16);
-  bool bulk = device.hopper && (layout.flat || line_bytes >= kLeastBulkLine);
-  if (plan.variant & 2) bulk = false;
-  if (plan.variant & 16) bulk = true;
-  return {static_cast<const char*>(matrix.data), layout, Divisor(std::min(chunks, kLoadWarps * 32)), matrix.dtype, bulk};
+StagedSource SourceOf(const Matrix& matrix, const StagedOperand& layout) {
+  return {static_cast<const char*>(matrix.data), layout, matrix.dtype};
 }
 
 const void* StagedKernel(const Problem& p, const Plan& plan) {
@@ -126,16 +118,16 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
   const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
   const InboxParams inbox{Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols, plan.k_warps,
                           g.inbox_offset, g.inbox_bytes > 0, g.inbox_overlaps};
-  if (plan.kernel == Kernel::kWgmma) {
-    WgmmaParams params{{}, {}, schedule, {}, {}, inbox, plan.variant, to};
-    params.a = MapOperand(p, kA, g.a, plan.tile_rows, plan.variant, params.a_map);
-    params.b = MapOperand(p, kB, g.b, plan.tile_cols, plan.variant, params.b_map);
-    Start(WgmmaKernel(TileOf(p, plan)), grid, params, device, stream);
+  const bool wgmma = plan.kernel == Kernel::kWgmma;
+  CUtensorMap a_map{}, b_map{};
+  const BoxedOperand a = MapOperand(p, kA, g.a, wgmma, a_map), b = MapOperand(p, kB, g.b, wgmma, b_map);
+  if (wgmma) {
+    Start(WgmmaKernel(TileOf(p, plan)), grid, WgmmaParams{a_map, b_map, schedule, a, b, inbox, to}, device, stream);
   } else {
     const auto along = [&](int tile, int warp) {
       return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
     };
-    const StagedParams params{schedule, plan.stage_k, SourceOf(p.a, g.a, plan, device), SourceOf(p.b, g.b, plan, device),
+    const StagedParams params{a_map, b_map, schedule, plan.stage_k, SourceOf(p.a, g.a), SourceOf(p.b, g.b), a, b,
                               along(plan.tile_rows, plan.warp_rows), along(plan.tile_cols, plan.warp_cols), inbox, to};
     Start(StagedKernel(p, plan), grid, params, device, stream);
   }

@@ -45,9 +45,12 @@ struct InboxParams {
 };
 
 struct BoxedOperand {
-  int line_bytes, bytes;
-  int batch_steps[kMaxBatchAxes];  // Along the tensor map's third axis, whose step is the least batch stride.
+  int line_bytes;
+  int boxes, bytes;  // Per stage.
+  int box_lines;
+  uint8_t log2_packing;  // The map's elements are this much larger than the operand's.
   bool k_outer, read_once;
+  int batch_steps[kMaxBatchAxes];  // Along the map's third axis, whose step is the least batch stride.
 };
 
 struct WgmmaParams {
@@ -55,22 +58,21 @@ struct WgmmaParams {
   Schedule schedule;
   BoxedOperand a, b;
   InboxParams inbox;
-  int variant;
   Destination to;
 };
 
 struct StagedSource {
   const char* data;
   StagedOperand layout;
-  Divisor chunks;  // Of 16 bytes in one line, or in all of them if they are flat; at most one per loading thread.
   DType dtype;
-  bool bulk;
 };
 
 struct StagedParams {
+  CUtensorMap a_map, b_map;
   Schedule schedule;
   int stage_k;
   StagedSource a, b;
+  BoxedOperand a_boxes, b_boxes;
   Divisor warps_m, warps_n;  // For fma, the threads that share one k.
   InboxParams inbox;
   Destination to;

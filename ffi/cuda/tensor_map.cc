@@ -29,8 +29,11 @@ CUtensorMapSwizzle SwizzleOf(int line_bytes) {
 
 }  // namespace
 
-BoxedOperand MapOperand(const Problem& problem, Role role, const StagedOperand& layout, int tile, int variant, CUtensorMap& map) {
-  BoxedOperand operand{layout.line_bytes, tile * kUnit * 2, {}, layout.k_outer, layout.read_once};
+BoxedOperand MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool swizzled, CUtensorMap& map) {
+  if (layout.copy != Copy::kBoxes) return {};
+  const int box_bytes = layout.box_lines * layout.pitch;
+  BoxedOperand operand{layout.pitch,        layout.bytes / box_bytes, layout.bytes,     layout.box_lines,
+                       layout.log2_packing, layout.k_outer,           layout.read_once, {}};
 
   // In a dense array the least batch stride divides the others, so one axis can reach every entry.
   const Batch& batch = problem.batch;
@@ -45,16 +48,19 @@ BoxedOperand MapOperand(const Problem& problem, Role role, const StagedOperand& 
 
   // An axis of size 1 has stride 0 in the problem, and may have any other here.
   const cuuint64_t rows = role == kA ? problem.m : problem.n, k = problem.k;
-  const cuuint64_t sizes[] = {layout.k_outer ? rows : k, layout.k_outer ? k : rows, static_cast<cuuint64_t>(steps)};
-  const cuuint64_t line_stride = layout.line_stride ? layout.line_stride : RoundUp(sizes[0] * 2, 16);
-  const cuuint64_t strides[] = {line_stride, least ? static_cast<cuuint64_t>(least) * 2 : line_stride};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(layout.line_bytes / 2),
-                            static_cast<cuuint32_t>(layout.k_outer ? kUnit : tile), 1};
+  const int unit = layout.element_bytes << layout.log2_packing;
+  const cuuint64_t sizes[] = {(layout.k_outer ? rows : k) >> layout.log2_packing, layout.k_outer ? k : rows,
+                              static_cast<cuuint64_t>(steps)};
+  const cuuint64_t line_stride = layout.line_stride ? layout.line_stride : RoundUp(sizes[0] * unit, 16);
+  const cuuint64_t strides[] = {line_stride, least ? static_cast<cuuint64_t>(least) * layout.element_bytes : line_stride};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(layout.pitch / unit), static_cast<cuuint32_t>(layout.box_lines), 1};
   const cuuint32_t dense[] = {1, 1, 1};
+  constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                            CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
   const CUresult status =
-      Encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, (role == kA ? problem.a : problem.b).data, sizes, strides, box,
-                dense, CU_TENSOR_MAP_INTERLEAVE_NONE, SwizzleOf(layout.line_bytes), variant & 8 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      Encoder()(&map, kTypes[__builtin_ctz(unit)], 3, (role == kA ? problem.a : problem.b).data, sizes, strides, box, dense,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
   return operand;
 }

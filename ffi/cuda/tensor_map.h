@@ -5,7 +5,7 @@
 
 namespace splitk {
 
-// Fills `map` with three axes, (along a line, lines, batch), and a box that is `layout`'s lines for one unit of K.
-BoxedOperand MapOperand(const Problem& problem, Role role, const StagedOperand& layout, int tile, int variant, CUtensorMap& map);
+// Fills `map` with three axes, (along a line, lines, batch), and a box of `layout.box_lines` lines as wide as the pitch.
+BoxedOperand MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool swizzled, CUtensorMap& map);
 
 }  // namespace splitk

@@ -1,6 +1,7 @@
-// The Hopper kernel for aligned f16 and bf16. One or two warpgroups each multiply 64 rows by all of the tile's columns,
-// and the warp after them feeds the ring with TMA, one unit of K per stage. TMA fills what lies outside an operand
-// with zeros, so nothing here checks a bound.
+// The Hopper kernel for aligned f16 and bf16. The first four warps feed the ring with TMA, one unit of K per stage, and
+// one or two warpgroups after them each multiply 64 rows by all of the tile's columns. TMA fills what lies outside an
+// operand with zeros, so nothing here checks a bound.
+#include "ffi/cuda/boxes.cuh"
 #include "ffi/cuda/inbox.cuh"
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/ptx/wgmma.cuh"
@@ -11,58 +12,59 @@ namespace {
 constexpr int kBoxRows = 64;  // Of an operand with K outermost. With K innermost one box holds the whole tile.
 constexpr int kBoxBytes = kBoxRows * kUnit * 2;
 
-class BoxLoader {
- public:
-  SPLITK_DEVICE BoxLoader(const CUtensorMap& map, const BoxedOperand& operand, const Batch& batch, uint32_t entry,
-                          int row)
-      : map_(map), operand_(operand), policy_(ptx::CachePolicy(operand.read_once)), row_(row) {
+SPLITK_DEVICE void LoadBoxes(const BoxLoader& loader, const BoxedOperand& operand, uint32_t to, int row, int k,
+                             uint32_t barrier) {
+  loader.Load(to, operand.k_outer ? row : k, operand.k_outer ? k : row, barrier);
 #pragma unroll 1
-    for (int axis = 0; entry != 0; ++axis) z_ += batch.size[axis].Pop(entry) * operand.batch_steps[axis];
-  }
+  for (int box = 1; box < operand.boxes; ++box) loader.Load(to + box * kBoxBytes, row + box * kBoxRows, k, barrier);
+}
 
-  SPLITK_DEVICE void Load(uint32_t to, int k, uint32_t barrier) const {
-    if (!operand_.k_outer) return ptx::CopyBox(to, &map_, k, row_, z_, barrier, policy_);
-#pragma unroll 1
-    for (int box = 0; box * kBoxBytes < operand_.bytes; ++box) {
-      ptx::CopyBox(to + box * kBoxBytes, &map_, row_ + box * kBoxRows, k, z_, barrier, policy_);
-    }
-  }
-
- private:
-  const CUtensorMap& map_;
-  const BoxedOperand& operand_;
-  uint64_t policy_;
-  int row_, z_ = 0;
-};
-
-// The loading warp. Its first stages are on their way before the block's first barrier.
-SPLITK_DEVICE void Produce(const WgmmaParams& p, const Block& block, const Inbox<float>& inbox) {
-  Ring ring(p.schedule);
-  ring.Init(1, blockDim.x / 128);
-  inbox.Init();
-  __syncwarp();
-  const BoxLoader a(p.a_map, p.a, p.to.batch, block.entry, block.row);
-  const BoxLoader b(p.b_map, p.b, p.to.batch, block.entry, block.col);
+// One warp takes longer to start a narrow stage than memory takes to deliver it, so the loading warps take turns. Each
+// has its first stage on the way before the block's first barrier.
+SPLITK_DEVICE void Produce(const WgmmaParams& p, const Block& block, const Inbox<float>& inbox, int warp) {
+  const int turn = min(kLoadWarps, p.schedule.stages);
+  Ring ring(p.schedule, warp);
+  const BoxLoader a(p.a_map, p.a, p.to.batch, block.entry), b(p.b_map, p.b, p.to.batch, block.entry);
   const int bytes = p.a.bytes + (block.diagonal ? 0 : p.b.bytes);
-  const auto load = [&](int begin, int end) {
-    if (Lane() == 0) {
-#pragma unroll 1
-      for (int unit = begin; unit < end; ++unit) {
-        ring.WaitUntilEmpty();
-        const uint32_t stage = ptx::SharedAddress(shared_memory) + ring.offset();
-        ptx::ArriveExpectingBytes(ring.full(), bytes);
-        a.Load(stage, unit * kUnit, ring.full());
-        if (!block.diagonal) b.Load(stage + p.a.bytes, unit * kUnit, ring.full());
-        ring.Advance();
-      }
-    }
-    __syncwarp();
+  const auto load = [&](int unit) {
+    ptx::ArriveExpectingBytes(ring.full(), bytes);
+    LoadBoxes(a, p.a, ring.address(), block.row, unit * kUnit, ring.full());
+    if (!block.diagonal) LoadBoxes(b, p.b, ring.address() + p.a.bytes, block.col, unit * kUnit, ring.full());
   };
-  const int early = min(block.units.end, block.units.begin + min(p.schedule.stages, 2));
-  load(block.units.begin, early);
-  ptx::ArriveAtBlockBarrier();
+  const int first = block.units.begin + warp;
+  if (warp < turn && ptx::Elect()) {
+    ptx::InitBarrier(ring.full(), 1);
+    ptx::FenceBarrierInit();
+    if (first < block.units.end) load(first);
+  }
+  __syncwarp();
+  ptx::SyncBlock();
   inbox.Announce();
-  load(early, block.units.end);
+  if (warp < turn && ptx::Elect()) {
+#pragma unroll 1
+    for (int unit = first + turn; unit < block.units.end; unit += turn) {
+      ring.Advance(turn);
+      ring.WaitUntilEmpty();
+      load(unit);
+    }
+  }
+  __syncwarp();
+}
+
+// The computing warps have nothing else to do yet, and share the barriers that are not needed at once.
+SPLITK_DEVICE void InitBarriers(const WgmmaParams& p, const Inbox<float>& inbox, int warp) {
+  const Ring ring(p.schedule);
+  const int warps = blockDim.x / 32 - kLoadWarps;
+  if (ptx::Elect()) {
+#pragma unroll 1
+    for (int stage = warp; stage < p.schedule.stages; stage += warps) {
+      if (stage >= kLoadWarps) ptx::InitBarrier(ring.full(stage), 1);
+      ptx::InitBarrier(ring.empty(stage), warps / 4);
+    }
+    if (warp == warps - 1) inbox.Init();
+    ptx::FenceBarrierInit();
+  }
+  __syncwarp();
 }
 
 struct Descriptors {
@@ -79,7 +81,7 @@ SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const De
 #pragma unroll 1
   do {
     ring.WaitUntilFull();
-    const uint32_t stage = ring.offset() / 16;
+    const uint32_t stage = ring.offset() >> 4;
     ptx::WgmmaFence();
 #pragma unroll
     for (int step = 0; step < kUnit / 16; ++step) {
@@ -123,27 +125,27 @@ SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, c
 }
 
 template <bool kBF16, int kCols, bool kTotalInRegisters, int kResident>
-__global__ __launch_bounds__(2 * 128 + 32, kResident) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
+__global__ __launch_bounds__(kLoadThreads + 2 * 128, kResident) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
   if constexpr (SPLITK_HOPPER) {
     if (threadIdx.x == 0) {
       ptx::PrefetchTensorMap(&p.a_map);
       ptx::PrefetchTensorMap(&p.b_map);
     }
-    const int warp = Warp();
-    const bool loads = warp == blockDim.x / 32 - 1;
+    const int warp = Warp() - kLoadWarps;
     const Block block(p.schedule);
     const Inbox<float> inbox(p.inbox, p.schedule, p.to, block);
     float sums[kCols / kFragmentCols][4] = {};
-    if (loads) {
-      Produce(p, block, inbox);
+    if (warp < 0) {
+      Produce(p, block, inbox, warp + kLoadWarps);
     } else {
-      inbox.Prefetch(threadIdx.x);
-      ptx::WaitAtBlockBarrier();
+      InitBarriers(p, inbox, warp);
+      ptx::SyncBlock();
       inbox.Announce();
+      inbox.Prefetch(threadIdx.x - kLoadThreads);
       Consume<kBF16, kTotalInRegisters>(sums, p, block, warp);
     }
     inbox.Open();
-    if (!loads) inbox.Put<1, kCols / kFragmentCols>(sums, warp, 0, 0);
+    if (warp >= 0) inbox.Put<1, kCols / kFragmentCols>(sums, warp, 0, 0);
     inbox.Collect();
   }
 }

@@ -20,16 +20,6 @@ bool Snug(int64_t extent, int size, int count) {
   return CeilDiv(CeilDiv(extent, CeilDiv(extent, size * count)), size) == count;
 }
 
-// TMA takes aligned operands, strides below 2^40 bytes and 32-bit coordinates.
-bool FitsTma(const Problem& p, Role role) {
-  int64_t least = INT64_MAX, span = 0;
-  for (int axis = 0; axis < p.batch.rank; ++axis) {
-    const int64_t stride = p.batch.stride[role][axis];
-    if (stride > 0) least = std::min(least, stride), span += stride * (p.batch.size[axis].value() - 1);
-  }
-  return Aligned(p, role) && span / least < kMaxGrid && span < int64_t{1} << 39;
-}
-
 class Lister {
  public:
   Lister(const Problem& problem, bool swap, const Device& device, int64_t workspace_bytes, std::vector<Plan>& plans)
@@ -40,6 +30,7 @@ class Lister {
         most_groups_(workspace_bytes / WorkspaceBytesPerGroup(p_)),
         plans_(plans) {
     base_.swap = swap;
+    base_.copy_engine = device.hopper;
     base_.mirror = p_.symmetric;
     base_.swizzle = options_.swizzle == Swizzle::kAuto ? Swizzle::kIdentity : options_.swizzle;
   }
@@ -47,7 +38,7 @@ class Lister {
   void ListTiles() {
     if (SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
     const Math math = MathOf(p_);
-    const bool tma = device_.hopper && p_.k > 0 && FitsTma(p_, kA) && FitsTma(p_, kB);
+    const bool tma = device_.hopper && Mappable(p_, kA) && Mappable(p_, kB);
     for (const Tile& tile : kTiles) {
       if (tile.math != math) continue;
       if (tile.kernel == Kernel::kMma) ListMma(tile);
@@ -198,7 +189,7 @@ class Lister {
       return KOuter(matrix) ? bytes : tile * SizeOf(matrix.dtype);
     };
     const int64_t bytes = padded(p_.a, a_bytes, plan.tile_rows) + padded(p_.b, b_bytes, plan.tile_cols);
-    while (2 * depth * bytes <= shared_bytes / 6 && 4 * depth <= slice_k) depth *= 2;
+    while (2 * depth * bytes <= shared_bytes / 5 && 4 * depth <= slice_k) depth *= 2;
     return depth;
   }
 

@@ -11,6 +11,7 @@ namespace splitk {
 namespace {
 
 constexpr int kBankBytes = 128;
+constexpr int kLeastBulkLine = 512;  // A bulk copy has a fixed cost, and shorter lines move faster as chunks.
 constexpr int kLargestSeparateInbox = 36 * 1024;
 
 // How a warp reads a fragment: eight groups of four lanes, with the groups on rows and the lanes along K.
@@ -64,6 +65,8 @@ StagedOperand Boxed(const Problem& problem, Role role, int tile) {
   StagedOperand operand = Lines(problem, role);
   operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile, 64) * 2 : kUnit * 2;
   operand.bytes = tile * kUnit * 2;
+  operand.copy = Copy::kBoxes;
+  operand.box_lines = operand.k_outer ? kUnit : tile;
   return operand;
 }
 
@@ -86,13 +89,25 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   for (int pitch = first; pitch < first + kBankBytes; pitch += 16) {
     if (Conflicts(access, matrix_loads, pitch) < Conflicts(access, matrix_loads, operand.pitch)) operand.pitch = pitch;
   }
+
+  const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
+  operand.log2_packing = __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
+  operand.box_lines = static_cast<int>(operand.k_outer ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
+  const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
+                     operand.pitch / size >> operand.log2_packing <= kMaxBox && !(plan.variant & 32);
   if (operand.k_outer && operand.line_stride == operand.line_bytes) {
-    const int conflicts = Conflicts(access, matrix_loads, operand.line_bytes);
-    operand.flat = plan.kernel == Kernel::kFma || operand.line_bytes < 64 ||
-                   conflicts <= Conflicts(access, matrix_loads, operand.pitch);
+    // Bank conflicts cost less than a copy for each line.
+    operand.flat = plan.kernel == Kernel::kFma || operand.line_bytes < 64 || (plan.copy_engine && !boxes) ||
+                   Conflicts(access, matrix_loads, operand.line_bytes) <= Conflicts(access, matrix_loads, operand.pitch);
     if (plan.variant & 4) operand.flat = true;
     if (operand.flat) operand.pitch = operand.line_bytes;
   }
+  if (boxes && !operand.flat) {
+    operand.copy = Copy::kBoxes;
+  } else if (plan.copy_engine && (operand.flat || operand.line_bytes >= kLeastBulkLine || plan.variant & 16)) {
+    operand.copy = Copy::kBulk;
+  }
+  if (plan.variant & 2 && !operand.flat) operand.copy = Copy::kChunks;
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
   const int bytes = operand.k_outer ? plan.stage_k * operand.pitch + tile * size : tile * operand.pitch;
@@ -120,6 +135,17 @@ bool Aligned(const Problem& problem, Role role) {
   return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % 16 == 0;
 }
 
+// TMA takes strides below 2^40 bytes and 32-bit coordinates.
+bool Mappable(const Problem& problem, Role role) {
+  const Batch& batch = problem.batch;
+  int64_t least = INT64_MAX, span = 0;
+  for (int axis = 0; axis < batch.rank; ++axis) {
+    const int64_t stride = batch.stride[role][axis];
+    if (stride > 0) least = std::min(least, stride), span += stride * (batch.size[axis].value() - 1);
+  }
+  return Aligned(problem, role) && problem.k > 0 && span / least < INT32_MAX && span < int64_t{1} << 37;
+}
+
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
   const int64_t tiles = problem.entries * TileOrder::Count(CeilDiv(problem.m, plan.tile_rows),
                                                            CeilDiv(problem.n, plan.tile_cols), Triangular(plan));
@@ -129,16 +155,18 @@ int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
 int ResidentByRegisters(const Problem& problem, const Plan& plan) {
   const Tile tile = TileOf(problem, plan);
   if (plan.kernel == Kernel::kFma) return tile.math == Math::kF64 ? 1 : 2;
-  return tile.resident_blocks() * (plan.kernel == Kernel::kWgmma && plan.tile_rows == tile.rows ? 2 : 1);
+  const bool small = plan.kernel == Kernel::kWgmma && plan.tile_rows == tile.rows && tile.cols <= 32;
+  return small ? 4 : tile.resident_blocks();
 }
 
-// A cluster stays inside one group of up to 18 multiprocessors. Groups differ in size from chip to chip, and asking the
-// driver would make the bits differ too, so this assumes a typical spread.
+// A cluster of more than two stays inside one group of multiprocessors, and cannot use a few of them at all. The groups
+// differ from chip to chip, and asking the driver would make the bits differ too, so this is one H100's spread:
+// 18, 18, 16, 16, 16, 16, 16 and 8 of 132.
 int64_t ClusterCapacity(const Device& device, int cluster, int resident) {
   if (cluster <= 2) return int64_t{device.multiprocessors} * resident / cluster;
   int64_t clusters = 0;
-  for (int group = 0, left = device.multiprocessors; left > 0; ++group) {
-    const int size = std::min(left, group < 4 ? 18 : 16);
+  for (int group = 0, left = device.multiprocessors - 8; left > 0; ++group) {
+    const int size = std::min(left, group < 2 ? 18 : 16);
     clusters += size >= cluster ? size * resident / cluster : 0;
     left -= size;
   }
@@ -161,12 +189,12 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   const bool one_part = plan.mirror && g.tiles_m * g.tiles_n == 1;
   const int a_rows = one_part ? std::max(plan.tile_rows, plan.tile_cols) : plan.tile_rows;
   if (plan.kernel == Kernel::kWgmma) {
-    g.threads = plan.tile_rows * 2 + 32;
+    g.threads = kLoadThreads + plan.tile_rows / plan.warp_rows * 128;
     g.a = Boxed(problem, kA, plan.tile_rows);
     g.b = Boxed(problem, kB, plan.tile_cols);
   } else {
-    const int warps = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols) * plan.k_warps;
-    g.threads = (kLoadWarps + warps) * 32;
+    const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
+    g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
     g.a = Padded(problem, plan, kA, a_rows);
     g.b = Padded(problem, plan, kB, plan.tile_cols);
     g.interleaved = plan.kernel == Kernel::kFma || (g.a.element_bytes == 1 && g.a.k_outer && g.a.aligned);
@@ -197,7 +225,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
 void FitStages(const Problem& problem, int shared_bytes, Plan& plan, Geometry& g) {
   const int64_t slice_k = CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit;
   const int room = shared_bytes - kBarrierBytes - (g.inbox_overlaps ? 0 : g.inbox_bytes);
-  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), kMaxStages});
+  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), plan.kernel == Kernel::kWgmma ? 12 : 8});
   plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
   PlaceInbox(plan, g);
 }

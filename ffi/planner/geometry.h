@@ -15,6 +15,13 @@ namespace splitk {
 constexpr int kBarrierBytes = 1024;
 constexpr int kReservedBytes = 1024;  // What the driver takes for each block.
 constexpr int kMaxStages = 32;
+constexpr int kMaxBox = 256;  // Elements along each axis of a TMA box.
+
+enum class Copy : uint8_t {
+  kChunks,  // 16 bytes per thread, on any GPU.
+  kBulk,    // A line per instruction.
+  kBoxes,   // Many lines per instruction, through a tensor map.
+};
 
 // One operand's part of a stage: a set of lines, each contiguous in global memory too.
 //
@@ -27,6 +34,9 @@ struct StagedOperand {
   int line_bytes = 0;
   uint8_t element_bytes = 0;
   uint8_t conflicts = 1;   // Shared-memory cycles that one fragment load takes, over the least possible.
+  Copy copy = Copy::kChunks;
+  uint8_t log2_packing = 0;  // A box's elements are this much larger than the operand's, so that it can be wider.
+  int box_lines = 0;
   bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;    // Every line starts on a multiple of 16 bytes.
   bool flat = false;       // The lines adjoin, here and in global memory, and move as one.
@@ -53,6 +63,9 @@ bool KOuter(const Matrix& operand);
 
 // Whether the operand, its lines and its batch entries all start on multiples of 16 bytes.
 bool Aligned(const Problem& problem, Role role);
+
+// Whether a tensor map can describe the operand.
+bool Mappable(const Problem& problem, Role role);
 
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan);
 

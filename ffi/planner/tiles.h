@@ -31,8 +31,9 @@ inline Math MathOf(const Problem& problem) { return MathOf(problem.a.dtype, prob
 constexpr int kFragmentRows = 16;
 constexpr int kFragmentCols = 8;
 
-// The staged kernels (mma and fma) have this many loading warps, and at most this many computing ones.
+// A block has this many loading warps, and then at most this many computing ones.
 constexpr int kLoadWarps = 4;
+constexpr int kLoadThreads = kLoadWarps * 32;
 constexpr int kMathWarps = 8;
 constexpr int kFmaTile = 4;
 constexpr int kGemvWarps = 4;

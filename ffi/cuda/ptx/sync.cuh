@@ -19,6 +19,18 @@ SPLITK_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// True in one lane of a whole warp. Unlike a test of the lane's index, it tells the compiler that just one lane goes on,
+// which spares a loop over the lanes around each barrier and copy instruction.
+SPLITK_DEVICE bool Elect() {
+#if SPLITK_HOPPER
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
+
 SPLITK_DEVICE void InitBarrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -38,9 +50,9 @@ SPLITK_DEVICE void ArriveExpectingBytes(uint32_t barrier, int bytes) {
   SPLITK_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Arrives once this thread's earlier CopyChunk calls have landed.
-SPLITK_DEVICE void ArriveAfterCopies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+// Keeps the barrier's phase open until this thread's earlier CopyChunk calls have landed.
+SPLITK_DEVICE void HoldUntilCopied(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
@@ -59,9 +71,8 @@ SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
 #endif
 }
 
-// The two halves of a barrier of the whole block, for warps that need not wait and for those that must.
-SPLITK_DEVICE void ArriveAtBlockBarrier() { asm volatile("bar.arrive 1, %0;" ::"r"(blockDim.x) : "memory"); }
-SPLITK_DEVICE void WaitAtBlockBarrier() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
+// __syncthreads for warps that reach it at different places in the code.
+SPLITK_DEVICE void SyncBlock() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 SPLITK_DEVICE void ClusterArrive() { SPLITK_HOPPER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 SPLITK_DEVICE void ClusterWait() { SPLITK_HOPPER_ASM("barrier.cluster.wait;" ::: "memory"); }
