@@ -1,0 +1,111 @@
+"""Times each program in examples/ from end to end, with jax_splitk and without. Training needs Flax and Optax."""
+
+import dataclasses
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_splitk as sk
+from bench import command, contest
+from bench.results import Row
+from bench.timing import compile_ahead, time_in_turns
+from examples import decode_int8, ensemble, least_squares
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """Two functions that take `arguments` and return arrays, whose first ones differ by at most `tolerance`."""
+
+    name: str
+    shape: str
+    plain: Callable[..., Any]
+    ours: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    tolerance: float
+
+
+def statistics(shrink: int) -> Iterator[Example]:
+    rows = 1_000_000 // shrink
+    x, y = jax.jit(least_squares.make_data, static_argnums=(0, 1))(rows, 50)
+    for function, arguments in ((least_squares.least_squares, (x, y)), (least_squares.covariance, (x,))):
+        yield Example(function.__name__, f"{rows} x 50 f64", function, sk.rewrite(function), arguments, 1e-10)
+
+
+def training(shrink: int) -> Iterator[Example]:
+    if not all(map(importlib.util.find_spec, ("flax", "optax"))):
+        print("Leaving out train_mlp, which needs flax and optax", file=sys.stderr)
+        return
+    from flax import nnx
+
+    from examples import train_mlp
+
+    rows = 100_000 // shrink
+    model, optimizer, x, y = train_mlp.make_problem(rows, 64)
+    # nnx.jit walks the model in Python on every call, which takes longer than the step does.
+    graph, state = nnx.split((model, optimizer))
+    leaves, tree = jax.tree.flatten(state)
+
+    def step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> list[jax.Array]:
+        model, optimizer = nnx.merge(graph, tree.unflatten(leaves))
+        loss = train_mlp.train_step(model, optimizer, x, y)
+        # Adam's moments hold the gradients, so they show a wrong one.
+        moments = jax.numpy.concatenate([leaf.ravel() for leaf in jax.tree.leaves(optimizer) if leaf.ndim])
+        return [moments, loss, *jax.tree.leaves(model)]
+
+    yield Example("train_mlp", f"{rows} rows, 64 wide, f32", step, sk.rewrite(step), (leaves, x, y), 1e-2)
+
+
+def decoding(shrink: int) -> Iterator[Example]:
+    width, hidden = 4096 // shrink, 14336
+    plain, ours = (functools.partial(decode_int8.decode, f) for f in (decode_int8.plain_block, decode_int8.fused_block))
+    arguments = decode_int8.make_problem(8, width, hidden, depth=4)
+    yield Example("decode_int8", f"8 tokens, 4 blocks of {width} x {hidden}", plain, ours, arguments, 2e-2)
+
+
+def ensembles(shrink: int) -> Iterator[Example]:
+    rows = 100_000 // shrink
+    plain, ours = (functools.partial(ensemble.fit_all, matmul) for matmul in (jax.numpy.matmul, sk.matmul))
+    arguments = jax.jit(ensemble.make_data, static_argnums=(0, 1, 2))(32, rows, 16)
+    yield Example("ensemble", f"32 members, {rows} x 16 f32", plain, ours, arguments, 1e-4)
+
+
+def measure(examples: list[Example], repeats: int) -> Iterator[Row]:
+    lowered = [jax.jit(f).lower(*example.arguments) for example in examples for f in (example.plain, example.ours)]
+    compiled = compile_ahead(jax.stages.Lowered.compile, lowered)
+    for index, example in enumerate(examples):
+        xla, ours = (functools.partial(first_result, f, example.arguments) for f in compiled[2 * index : 2 * index + 2])
+        times = time_in_turns({"xla": xla, "ours": ours}, repeats)
+        yield Row(
+            group="examples",
+            name=example.name,
+            shape=example.shape,
+            ours=times["ours"],
+            xla=times["xla"],
+            fell_back=contest.falls_back(lowered[2 * index + 1]),
+            wrong=not contest.relative_error(ours(), np.asarray(xla(), np.float64)) <= example.tolerance,
+        )
+
+
+def first_result(function: Callable[..., Any], arguments: tuple[Any, ...]) -> jax.Array:
+    results = function(*arguments)
+    first: jax.Array = results[0] if isinstance(results, list) else results
+    return first
+
+
+def main() -> int:
+    parser = command.make_parser(__doc__)
+    parser.add_argument("--shrink", type=int, default=1, metavar="FACTOR", help="divide the problems' sizes by this")
+    parser.add_argument("--repeats", type=int, default=20, help="calls in each timed round")
+    args = parser.parse_args()
+    command.configure_jax()
+    examples = [example for make in (statistics, training, decoding, ensembles) for example in make(args.shrink)]
+    return command.publish(measure(examples, args.repeats), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

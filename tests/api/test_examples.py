@@ -1,0 +1,37 @@
+"""The examples, at sizes that are small but still use the kernels."""
+
+import re
+
+import numpy as np
+import pytest
+
+from examples import decode_int8, ensemble, least_squares
+
+
+def dots_on_kernels(capsys):
+    return int(re.search(r"(\d+) of \d+ dots run on", capsys.readouterr().out)[1])
+
+
+def test_least_squares(capsys):
+    assert max(least_squares.main(rows=50_000, features=7)) < 0.03
+    assert dots_on_kernels(capsys) == 2
+
+
+def test_train_mlp(capsys):
+    pytest.importorskip("flax")
+    pytest.importorskip("optax")
+    from examples import train_mlp
+
+    losses = train_mlp.main(rows=20_000, width=16, steps=20)
+    assert losses[-1] < losses[0] / 2
+    assert dots_on_kernels(capsys) == 4  # One weight gradient for each layer.
+
+
+def test_decode_int8(capsys):
+    assert decode_int8.main(tokens=4, width=128, hidden=16384, depth=2) < 1e-2
+    assert dots_on_kernels(capsys) >= 1
+
+
+def test_ensemble(capsys):
+    np.testing.assert_allclose(ensemble.main(members=3, rows=20_000, features=5), np.ones((3, 5)), atol=0.04)
+    assert dots_on_kernels(capsys) == 2
