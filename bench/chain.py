@@ -6,6 +6,7 @@ Every layer has its own bf16 weights. Times are per layer.
 import functools
 import sys
 from collections.abc import Callable
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from bench import command, contest
 from bench.results import Row
 from bench.timing import compile_ahead, time_in_turns
 
+Activation = Literal["relu", "gelu", "silu"]
 Layer = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 Parameters = list[tuple[jax.Array, jax.Array]]
 
@@ -33,7 +35,7 @@ def forward(layer: Layer, x: jax.Array, parameters: Parameters) -> jax.Array:
     return x
 
 
-def measure(activation: str, rows: int, width: int, layers: int) -> Row:
+def measure(activation: Activation, rows: int, width: int, layers: int) -> Row:
     def plain(x: jax.Array, weights: jax.Array, bias: jax.Array) -> jax.Array:
         activate: Callable[[jax.Array], jax.Array] = getattr(jax.nn, activation)
         return activate(jnp.dot(x, weights) + bias)
@@ -64,7 +66,7 @@ def measure(activation: str, rows: int, width: int, layers: int) -> Row:
 
 def main() -> int:
     parser = command.make_parser(__doc__)
-    parser.add_argument("--activations", nargs="+", choices=["relu", "gelu", "silu"], default=["gelu"])
+    parser.add_argument("--activations", nargs="+", choices=get_args(Activation), default=["gelu"])
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--layers", type=int, default=32)
