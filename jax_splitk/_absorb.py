@@ -14,7 +14,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_splitk._dtypes import ACCUMULATORS, F32, F64, I8, I32, holds
-from jax_splitk._product import Product, explicit_sharding, relabel
+from jax_splitk._product import Product, relabel
 from jax_splitk._route import Facts
 
 QUANTISED = tuple(
@@ -62,12 +62,9 @@ def absorb(
     choices = [_sources(_Source(values[role], labels[role], avals[role].dtype), origin_of) for role in product.factors]
     sources = _choose(product, choices)
     for role, source in zip(product.factors, sources, strict=True):
-        aval = avals[role]
-        avals[role] = ShapedArray(
-            tuple(sizes[label] for label in source.labels),
-            source.dtype,
-            sharding=relabel(explicit_sharding(aval), labels[role], source.labels),
-        ).update(manual_axis_type=aval.mat)
+        sharding = relabel(avals[role].sharding, labels[role], source.labels)
+        shape = tuple(sizes[label] for label in source.labels)
+        avals[role] = avals[role].update(shape=shape, dtype=source.dtype, sharding=sharding)
         values[role], labels[role] = source.value, source.labels
 
     scalars = {role: origin_of(values[role]) for role in ("alpha", "beta") if labels.get(role) == ""}

@@ -29,8 +29,7 @@ def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
 def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, float]) -> jax.Array:
     """Computes the product with one custom call. Constant alpha and beta travel as attributes."""
     product, views = call.product, call.layout.views
-    sizes = product.sizes(operands)
-    shape = tuple(sizes[label] for label in product.out)
+    sizes, shape = product.sizes(operands), product.shape(operands)
     if call.empty:
         return jnp.zeros(shape, product.dtype)
 

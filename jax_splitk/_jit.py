@@ -4,6 +4,7 @@ It caches their checks and makes eager calls fast. An ordinary inner jit would h
 `matmul(x.T, x)` would then copy `x`.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -25,7 +26,8 @@ def call_inlined(
     distinct = {id(x): x.__jax_array__() if _is_wrapper(x) else x for x in operands}
     order = tuple(map(list(distinct).index, map(id, operands)))
     static = tuple((name, _hashable(name, value)) for name, value in options.items())
-    result: jax.Array = jax_splitk(function, static, order, *distinct.values())
+    with jax.disable_jit(False) if jax.config.jax_disable_jit else contextlib.nullcontext():
+        result: jax.Array = jax_splitk(function, static, order, *distinct.values())
     return result
 
 

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.interpreters.mlir import ir
 
@@ -15,16 +18,32 @@ from jax_splitk._absorb import QUANTISED, Origin, absorb
 from jax_splitk._dtypes import BF16, F16, F32, F64, epilogue_type
 from jax_splitk._primitive import product_p
 from jax_splitk._product import Product
-from jax_splitk._route import PLATFORMS, Call, Facts, may_fall_back, refusal, route
+from jax_splitk._route import Call, Facts, may_fall_back, refusal, route
 
 _ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "reshape")}
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *values: ir.Value, product: Product, platform: str | None
+def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, product: Product) -> Sequence[ir.Value]:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if len(platforms) == 1:
+        return _lower_for(platforms[0], ctx, values, product)
+
+    # JAX would branch for rules that are registered by platform, but fails to for one that is not cached.
+    def position() -> jax.Array:
+        return lax.platform_dependent(**{name: functools.partial(np.int32, i) for i, name in enumerate(platforms)})
+
+    result_type = mlir.aval_to_ir_type(ctx.module_context, ctx.avals_out[0])
+    case = stablehlo.CaseOp([result_type], index=_inline(ctx, position, (), ())[0], num_branches=len(platforms))
+    for region, platform in zip(case.regions, platforms, strict=True):
+        with ir.InsertionPoint(region.blocks.append()):
+            stablehlo.return_(_lower_for(platform, ctx.replace(platforms=[platform]), values, product))
+    return list(case.results)
+
+
+def _lower_for(
+    platform: str, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product
 ) -> Sequence[ir.Value]:
     module, result = ctx.module_context, ctx.avals_out[0]
-    platform = platform or next(name for name in ctx.platforms or module.platforms if name not in PLATFORMS)
     mode = _sharding.mode_of(ctx)
     origin_of = functools.partial(_origin, explicit=product.sharding is not None)
     direct = absorb(product, product.by_role(values), product.by_role(ctx.avals_in), origin_of)
@@ -108,5 +127,4 @@ def _origin(value: ir.Value, *, explicit: bool) -> Origin:
 
 
 # A cached lowering is a function of its operands' types alone, and could not see how they were made.
-for _platform in (*PLATFORMS, None):
-    mlir.register_lowering(product_p, functools.partial(_lower, platform=_platform), _platform, cacheable=False)
+mlir.register_lowering(product_p, _lower, cacheable=False)

@@ -32,10 +32,9 @@ def bind(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
 def _result_type(*avals: ShapedArray, product: Product) -> ShapedArray:
     operands = product.by_role(avals)
     _route.check(product, operands)
-    sizes = product.sizes(operands)
     mesh = next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), avals[0].sharding.mesh)
     result: ShapedArray = avals[0].update(
-        shape=tuple(sizes[label] for label in product.out),
+        shape=product.shape(operands),
         dtype=product.dtype,
         weak_type=product.weak_type,
         sharding=product.sharding or NamedSharding(mesh, PartitionSpec()),

@@ -98,6 +98,9 @@ class Product:
             sizes.update(zip(labels, operands[role].shape, strict=True))
         return sizes
 
+    def shape(self, operands: Mapping[str, Shaped]) -> tuple[Size, ...]:
+        return tuple(map(self.sizes(operands).__getitem__, self.out))
+
     def replace(self, **changes: Any) -> "Product":
         return dataclasses.replace(self, **changes)
 

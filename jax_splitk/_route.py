@@ -40,7 +40,7 @@ class Call:
 
     @property
     def empty(self) -> bool:
-        return any(size == 0 for size in self.layout.views["out"].shape)
+        return 0 in self.layout.views["out"].shape
 
     @property
     def workspace_bytes(self) -> Size:
@@ -81,16 +81,15 @@ def check_unreduced(product: Product) -> None:
 
 def route(product: Product, operands: Mapping[str, Shaped], platform: str | None, facts: Facts = Facts()) -> Call | str:
     """The custom call that computes the product, or else the reason to leave it to XLA."""
-    sizes = product.sizes(operands)
-    empty = any(sizes[label] == 0 for label in product.out)
+    empty = 0 in product.shape(operands)
     if empty and product.kind == "gemm":
         return "the result is empty"
     try:
         if platform is not None and platform not in PLATFORMS:
             raise NoKernel(f"there is no back end for {platform}")
         types = kernel_types(product, operands, platform)
-        layout = lay_out(product, sizes)
-        call = Call(product, types, layout, facts.same and _is_symmetric(product, layout))
+        layout = lay_out(product, product.sizes(operands))
+        call = Call(product, types, layout, facts.same and _is_symmetric(product, types, layout))
         if not empty:
             _check_limits(call, platform)
     except NoKernel as why:
@@ -102,9 +101,9 @@ def route(product: Product, operands: Mapping[str, Shaped], platform: str | None
     return call
 
 
-def _is_symmetric(product: Product, layout: Layout) -> bool:
+def _is_symmetric(product: Product, types: KernelTypes, layout: Layout) -> bool:
     """Whether one array, given as both factors, makes a result that is its own transpose."""
-    if product.kind != "gemm" or product.config.batch_invariant or not layout.mirrored:
+    if product.kind != "gemm" or product.config.batch_invariant or len(set(types.factors)) > 1 or not layout.mirrored:
         return False
     a, b = product.labels["a"], product.labels["b"]
     twin = dict(zip(a, b, strict=True))

@@ -138,12 +138,10 @@ def _choose_split(product: Product, avals: Mapping[str, Any], result: NamedShard
     held = [partitions(avals[role].sharding, product.labels[role]) for role in factors]
     agreed = [(label, held[0][label]) for label in product.summed if held[0][label] == held[-1][label]]
     wishes = [*agreed, *partitions(result, product.out).items()]
-    wishes += [
-        (label, entry)
-        for entries in held
-        for label, entry in entries.items()
-        if label in product.out or not product.config.batch_invariant
-    ]
+    # Where only a factor is split, the result must be gathered or summed afterwards, unless the factor is smaller.
+    for role, entries in zip(factors, held, strict=True):
+        if nominal_size(avals[role].shape) > nominal_size(product.shape(avals)):
+            wishes += [wish for wish in entries.items() if wish[0] in product.out or not product.config.batch_invariant]
     # The slices of `partials` are defined on the whole of K.
     whole = product.summed + SLICE if product.kind == "partials" else ""
 

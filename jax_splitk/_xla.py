@@ -19,6 +19,9 @@ ACTIVATE: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 
 
 def compute(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
+    shape = product.shape(operands)
+    if 0 in shape:
+        return jnp.zeros(shape, product.dtype, out_sharding=product.sharding)
     a, b = operands["a"], operands["b"]
     # JAX would widen mixed operands all the way to the preferred type, and lose the 16-bit tensor cores.
     common = narrowest_holder(a.dtype, b.dtype)
@@ -48,8 +51,7 @@ def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[st
         if "bias" in terms:
             result += terms["bias"]
         result = ACTIVATE[product.activation](result)
-    sizes = product.sizes(operands)
-    return broadcast(product, convert(result, product.dtype), tuple(sizes[label] for label in product.out))
+    return broadcast(product, convert(result, product.dtype), product.shape(operands))
 
 
 def epilogue_terms(product: Product, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

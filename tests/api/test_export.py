@@ -1,0 +1,101 @@
+"""jax.export: round trips, symbolic sizes, other platforms, and a program that an earlier version exported."""
+
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import BF16, F32, I8, KERNELS, LONG, assert_equal, count_calls, integers, spec, wide
+from jax import export
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_splitk as sk
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "exported_v1.bin"
+
+
+def exported(function, *args, **options):
+    return export.export(jax.jit(function), disabled_checks=sk.export_safety_checks(), **options)(*args)
+
+
+def round_trip(program, **options):
+    pytest.importorskip("flatbuffers")
+    return export.deserialize(program.serialize(**options))
+
+
+def test_the_safety_checks_are_needed():
+    with pytest.raises(ValueError, match="jax_splitk_gemm_v1"):
+        export.export(jax.jit(sk.matmul))(spec(4, LONG), spec(LONG, 4))
+
+
+def test_a_round_trip_keeps_the_gradient():
+    a, b = integers(4, LONG), integers(LONG, 3)
+    program = round_trip(exported(functools.partial(sk.matmul, config=KERNELS), a, b), vjp_order=1)
+    assert count_calls(program.mlir_module()) == 1
+    assert_equal(program.call(a, b), a @ b)
+    assert_equal(jax.grad(lambda b: program.call(a, b).sum())(b), a.T @ np.ones((4, 3)))
+
+
+@pytest.mark.parametrize(
+    "config", [None, sk.Config(slices=3), sk.Config(reduction="workspace"), sk.Config(batch_invariant=True)]
+)
+def test_symbolic_sizes(config):
+    batch, m, n, k = export.symbolic_shape("batch, m, n, k")
+
+    def function(a, b, bias):
+        return sk.gemm(a, b, bias=bias, config=config), sk.matmul(a.mT, a, config=config)
+
+    program = exported(function, spec(batch, m, k), spec(k, n), spec(n))
+    assert count_calls(program.mlir_module()) == 2
+    for batch, m, n, k in [(1, 1, 1, 1), (2, 5, 20, 700)]:
+        a, b, bias = integers(batch, m, k), integers(k, n), integers(n)
+        assert_equal(program.call(a, b, bias), (a @ b + bias, a.swapaxes(1, 2) @ a))
+
+
+def test_symbolic_partials_and_their_gradient():
+    (k,) = export.symbolic_shape("k")
+    function = jax.value_and_grad(lambda a, b: sk.reduce(sk.partials(a, b, slices=3)).sum())
+    a, b = integers(2, 300), integers(300, 4)
+    assert_equal(exported(function, spec(2, k), spec(k, 4)).call(a, b), ((a @ b).sum(), np.ones((2, 4)) @ b.T))
+
+
+def test_a_known_size_can_still_cause_the_fallback():
+    (m,) = export.symbolic_shape("m")
+    assert count_calls(exported(sk.matmul, spec(m, 8), spec(8, 1024)).mlir_module()) == 0
+
+
+def test_one_program_for_several_platforms():
+    a, b = integers(4, LONG), integers(LONG, 3)
+    program = exported(sk.matmul, a, b, platforms=("cpu", "cuda", "tpu", "rocm"))
+    assert (count_calls(program.mlir_module()), program.mlir_module().count("stablehlo.dot_general")) == (2, 2)
+    assert_equal(program.call(a, b), a @ b)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded(axis_type):
+    mesh = Mesh(jax.devices("cpu")[:4], ("x",), axis_types=(axis_type,))
+    a, b = integers(8, LONG), integers(LONG, 3)
+    args = jax.device_put(a, NamedSharding(mesh, P("x"))), jax.device_put(b, NamedSharding(mesh, P()))
+    for config in (None, KERNELS):
+        program = exported(functools.partial(sk.matmul, config=config), *args, platforms=["cpu"])
+        compiled = jax.jit(program.call).lower(*args).compile()
+        assert_equal(compiled(*args), a @ b)
+        # An exported program cannot hold the callback that an automatic mesh needs, so XLA's dot is the better choice.
+        assert count_calls(program.mlir_module()) == (config is KERNELS or axis_type is AxisType.Explicit)
+        assert config is KERNELS or "all-gather" not in compiled.as_text()
+
+
+def test_the_stored_program_still_runs():
+    """tests/fixtures/README.md says what it computes."""
+    pytest.importorskip("flatbuffers")
+    program = export.deserialize(bytearray(FIXTURE.read_bytes()))
+    assert program.platforms == ("cpu", "cuda")
+    assert count_calls(program.mlir_module()) == 8
+
+    x, w = integers(2, 5, 300, dtype=BF16), integers(300, 24, dtype=I8)
+    scales, c = integers(24, dtype=F32), integers(5, 24, dtype=BF16)
+    product = wide(x) @ wide(w)
+    expected = np.maximum(scales * product + 2 * wide(c) + scales, 0), wide(x) @ wide(x).swapaxes(1, 2), product / 2
+    assert_equal(program.call(x, w, scales, c), expected)

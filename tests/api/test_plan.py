@@ -1,0 +1,76 @@
+"""plan, the fallback rule, and the size of the workspace."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import BF16, F32, I8, KERNELS, LONG, count_calls, lowered_for, spec
+
+import jax_splitk as sk
+
+A, B = spec(64, 2**20, dtype=BF16), spec(2**20, 64, dtype=BF16)
+
+
+@pytest.mark.parametrize("device", ["H100", "A100", "cpu", None, jax.devices()[0]])
+def test_a_plan_fits_the_workspace_that_is_set_aside(device):
+    plan = sk.plan(A, B, device=device)
+    assert plan.kernel != "xla"
+    assert plan.slices > 1
+    assert plan.reduction in ("cluster", "workspace")
+    assert plan.swizzle in ("identity", "horizontal")
+    assert f"{plan.slices} slices" in str(plan)
+    assert plan.workspace_bytes <= int(re.search(r"(\d+)xui8", lowered_for("cuda", sk.gemm, A, B))[1]) < 2**28 // 10
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.slices = 1
+
+
+def test_the_tile_is_in_the_callers_orientation():
+    rows, columns = sk.plan(spec(8, LONG, dtype=BF16), spec(LONG, 4096, dtype=BF16), device="H100").tile
+    assert rows < columns
+    rows, columns = sk.plan(spec(4096, LONG, dtype=BF16), spec(LONG, 8, dtype=BF16), device="H100").tile
+    assert rows > columns
+
+
+def test_clusters():
+    config = sk.Config(reduction="cluster", slices=4)
+    plan = sk.plan(A, B, config=config, device="H100")
+    assert (plan.slices, plan.reduction, plan.workspace_bytes) == (4, "cluster", 0)
+    assert "tensor<0xui8>" in lowered_for("cuda", functools.partial(sk.gemm, config=config), A, B)
+    for device in ("A100", "cpu"):
+        with pytest.raises(ValueError, match="cluster"):
+            sk.plan(A, B, config=config, device=device)
+
+
+@pytest.mark.parametrize(("platform", "device"), [("cpu", "cpu"), ("cuda", "H100")])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "ours"), [(16, 16, 2**18, True), (4096, 4096, 4096, False), (2**18, 64, 64, False)]
+)
+def test_plan_and_lowering_agree_on_the_fallback(platform, device, m, n, k, ours):
+    a, b = spec(m, k), spec(k, n)
+    plan = sk.plan(a, b, device=device)
+    assert (plan.kernel != "xla") == ours == count_calls(lowered_for(platform, sk.gemm, a, b))
+    assert plan.reason
+    assert sk.plan(a, b, config=KERNELS, device=device).kernel != "xla"
+
+
+def test_the_fallback_is_the_program_that_jax_would_emit():
+    def operations(function):
+        return re.findall(r"stablehlo\.\w+.*?(?= loc)", lowered_for("tpu", function, A, B))
+
+    assert operations(sk.matmul) == operations(sk.gemm) == operations(jnp.matmul) != []
+
+
+def test_the_rule_applies_after_vmap():
+    function = jax.vmap(sk.matmul, (0, None))
+    assert count_calls(lowered_for("cuda", function, spec(2, 8, LONG), spec(LONG, 1024))) == 1
+    assert count_calls(lowered_for("cuda", function, spec(4096, 8, LONG), spec(LONG, 1024))) == 0
+
+
+def test_dequantising_is_left_to_xla_which_fuses_it():
+    args = spec(8, LONG, dtype=BF16), spec(LONG, 1024, dtype=I8), spec(1024, dtype=BF16)
+    assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x, w.astype(BF16) * s), *args)) == 0
+    assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x.astype(F32) * 2, w.astype(F32)), *args)) == 0
+    assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x, w.astype(BF16)) * s, *args)) == 1
