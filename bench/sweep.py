@@ -2,8 +2,8 @@
 
     python -m bench.sweep --json FILE [--only GROUP_OR_NAME ...] [--random COUNT --seed SEED] [--plans COUNT]
 
-It times the candidates with the least estimates and a sample of the rest, checks each result, and prints how far the
-planner's choice is from the best. `bench.fit` fits the cost model to the file.
+It checks each result, and prints how far the planner's choice is from the best plan that it found.
+`bench.fit` fits the cost model to the file.
 """
 
 import argparse
@@ -54,13 +54,27 @@ class Bench:
         return {field: getattr(plan, field) for field in PLAN_FIELDS} | {"time": time}
 
 
-def choose(plans: list[_cpu.Plan], count: int) -> list[_cpu.Plan]:
-    """The favourites, the best of each kind that is not hopeless, and a sample of the others."""
-    plausible = [plan for plan in plans if plan.microseconds < 2 * plans[0].microseconds]
-    kinds = {(p.kernel, p.warp_rows, p.warp_cols, p.cluster > 1, p.workspace): p for p in reversed(plausible)}
-    best_of_kinds = sorted(kinds.values(), key=lambda plan: plan.microseconds)
-    sample = random.Random(0).sample(plausible, len(plausible))
-    return list(dict.fromkeys(plans[: count // 2] + best_of_kinds[: count // 2] + sample))[:count]
+def explore(bench: Bench, plans: list[_cpu.Plan], count: int) -> list[tuple[_cpu.Plan, dict[str, Any]]]:
+    """Times up to `count` plans, the planner's choice first. Half are picked beforehand, and half by what does well."""
+    rows: dict[_cpu.Plan, dict[str, Any]] = {}
+
+    def measure(wanted: list[_cpu.Plan], most: int) -> None:
+        rows.update((plan, bench.measure(plan)) for plan in [plan for plan in wanted if plan not in rows][:most])
+
+    def tile(plan: _cpu.Plan) -> tuple[object, ...]:
+        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, plan.warp_rows, plan.warp_cols
+
+    plausible = [plan for plan in plans if plan.microseconds < 2.5 * plans[0].microseconds]
+    favourites = set({tile(plan): plan for plan in reversed(plausible)}.values())
+    measure(plans, count // 6)
+    measure(sorted(favourites, key=lambda plan: (plan.kernel == "mma", plan.microseconds)), count // 4)
+    measure(random.Random(0).sample(plausible, len(plausible)), count // 12)
+    for _ in range(4):
+        for leader in sorted(rows, key=lambda plan: rows[plan]["time"]):
+            if others := [plan for plan in plausible if tile(plan) == tile(leader) and plan not in rows]:
+                measure(others, count // 8)
+                break
+    return list(rows.items())
 
 
 def summary(row: dict[str, Any]) -> str:
@@ -86,8 +100,8 @@ def main() -> None:
     with args.json.open("w") as file:
         for shape in shapes:
             bench = Bench(shape, args.batch_invariant)
-            plans = choose(_cpu.candidates(bench.calls[0], device, len(bench.workspace)), args.plans)
-            rows = [bench.measure(plan) for plan in plans]
+            plans = _cpu.candidates(bench.calls[0], device, len(bench.workspace))
+            rows = [row for _, row in explore(bench, plans, args.plans)]
             record = {"shape": dataclasses.asdict(shape), "batch_invariant": args.batch_invariant, "plans": rows}
             print(json.dumps(record), file=file, flush=True)
             best = min(rows, key=lambda row: row["time"])

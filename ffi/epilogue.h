@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <initializer_list>
 #include <type_traits>
 
 #include "ffi/problem.h"
@@ -30,69 +31,74 @@ SPLITK_INLINE void StoreAs(void* data, DType type, int64_t index, Real value) {
   static_cast<Real*>(data)[index] = value;
 }
 
-template <class Real>
-SPLITK_INLINE Real Activate(Activation activation, Real x) {
-  if (activation == Activation::kNone) return x;
-  if (activation == Activation::kRelu) return x < 0 ? Real{0} : x;
-  // The tanh form of gelu is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)).
+// The type that the epilogue computes in, for sums of type float, double or int32_t.
+template <class Acc>
+using RealOf = std::conditional_t<std::is_same_v<Acc, double>, double, float>;
+
+// Turns sums into results, a few at a time so that a GPU branches once for all of them. `load(matrix, role, values)`
+// reads the matching elements of an operand that is present.
+template <class Real, int kCount, class Load>
+SPLITK_INLINE void ApplyEpilogue(const Epilogue& e, Real (&x)[kCount], Load load) {
+  const auto fetch = [&](const Matrix& matrix, Role role, double otherwise, Real(&values)[kCount]) {
+    for (Real& value : values) value = static_cast<Real>(otherwise);
+    if (matrix.present) load(matrix, role, values);
+  };
+  Real alpha[kCount], addend[kCount];
+  fetch(e.alpha, kAlpha, e.alpha_value, alpha);
+  fetch(e.bias, kBias, -0.0, addend);
+  if (e.c.present) {
+    Real beta[kCount], c[kCount];
+    fetch(e.beta, kBeta, e.beta_value, beta);
+    fetch(e.c, kC, 0, c);
+    for (int i = 0; i < kCount; ++i) addend[i] = beta[i] == 0 ? addend[i] : std::fma(beta[i], c[i], addend[i]);
+  }
+  for (int i = 0; i < kCount; ++i) x[i] = std::fma(alpha[i], x[i], addend[i]);
+
+  if (e.activation == Activation::kNone) return;
+  if (e.activation == Activation::kRelu) {
+    for (Real& value : x) value = value < 0 ? Real{0} : value;
+    return;
+  }
+  // The tanh form of gelu is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)), and silu is x * sigmoid(x).
   constexpr Real kLinear = static_cast<Real>(1.5957691216057308);
   constexpr Real kCubic = static_cast<Real>(1.5957691216057308 * 0.044715);
-  const Real logit = activation == Activation::kGelu ? x * std::fma(x * x, kCubic, kLinear) : x;
-  return x / (Real{1} + std::exp(-logit));
+  for (Real& value : x) {
+    const Real logit = e.activation == Activation::kGelu ? value * std::fma(value * value, kCubic, kLinear) : value;
+    value /= Real{1} + std::exp(-logit);
+  }
 }
 
-// Stores the elements of one batch entry. Acc is float, double or int32_t.
+// Stores the elements of one batch entry, one by one.
 template <class Acc>
 class Writer {
  public:
-  using Real = std::conditional_t<std::is_same_v<Acc, double>, double, float>;
-
   // `offset` moves the output alone, to one slice of the partials.
-  SPLITK_INLINE Writer(const Epilogue& epilogue, const Batch& batch, uint32_t entry, int64_t offset = 0)
-      : e_(epilogue), out_(batch.Offset(kOut, entry) + offset) {
+  SPLITK_INLINE Writer(const Epilogue& epilogue, const Batch& batch, uint32_t entry, int64_t offset = 0) : e_(epilogue) {
+    offsets_[kOut] = batch.Offset(kOut, entry) + offset;
     if (e_.plain) return;
-    alpha_ = batch.Offset(kAlpha, entry);
-    beta_ = batch.Offset(kBeta, entry);
-    c_ = batch.Offset(kC, entry);
-    bias_ = batch.Offset(kBias, entry);
+    for (Role role : {kAlpha, kBeta, kC, kBias}) offsets_[role] = batch.Offset(role, entry);
   }
 
   SPLITK_INLINE void operator()(int64_t row, int64_t col, Acc sum) const {
-    Store(row, col, e_.plain ? sum : Apply(row, col, sum));
-  }
-
-  // The whole epilogue but the store. An integer sum comes back as the bits of a float, which Store expects.
-  SPLITK_INLINE Acc Apply(int64_t row, int64_t col, Acc sum) const {
-    const auto load = [&](const Matrix& matrix, int64_t offset, Real otherwise) {
-      if (!matrix.present) return otherwise;
-      return LoadAs<Real>(matrix.data, matrix.dtype, offset + row * matrix.row_stride + col * matrix.col_stride);
+    using Real = RealOf<Acc>;
+    const auto index = [&](const Matrix& matrix, Role role) {
+      return offsets_[role] + row * matrix.row_stride + col * matrix.col_stride;
     };
-    Real addend = load(e_.bias, bias_, -Real{0});
-    if (e_.c.present) {
-      const Real beta = load(e_.beta, beta_, static_cast<Real>(e_.beta_value));
-      if (beta != 0) addend = std::fma(beta, load(e_.c, c_, 0), addend);
-    }
-    const Real alpha = load(e_.alpha, alpha_, static_cast<Real>(e_.alpha_value));
-    return BitCast<Acc>(Activate(e_.activation, std::fma(alpha, static_cast<Real>(sum), addend)));
-  }
-
-  SPLITK_INLINE int64_t Index(int64_t row, int64_t col) const {
-    return out_ + row * e_.out.row_stride + col * e_.out.col_stride;
-  }
-
-  SPLITK_INLINE void Store(int64_t row, int64_t col, Acc value) const {
-    const int64_t index = Index(row, col);
     if constexpr (std::is_integral_v<Acc>) {
-      if (e_.out.dtype == DType::kI32) return StoreAs(e_.out.data, DType::kI32, index, value);
-      StoreAs(e_.out.data, e_.out.dtype, index, e_.plain ? static_cast<float>(value) : BitCast<float>(value));
-    } else {
-      StoreAs(e_.out.data, e_.out.dtype, index, value);
+      if (e_.out.dtype == DType::kI32) return StoreAs(e_.out.data, DType::kI32, index(e_.out, kOut), sum);
     }
+    Real value[] = {static_cast<Real>(sum)};
+    if (!e_.plain) {
+      ApplyEpilogue(e_, value, [&](const Matrix& matrix, Role role, Real(&loaded)[1]) {
+        loaded[0] = LoadAs<Real>(matrix.data, matrix.dtype, index(matrix, role));
+      });
+    }
+    StoreAs(e_.out.data, e_.out.dtype, index(e_.out, kOut), value[0]);
   }
 
  private:
   const Epilogue& e_;
-  int64_t out_, alpha_ = 0, beta_ = 0, c_ = 0, bias_ = 0;
+  int64_t offsets_[kRoles] = {};
 };
 
 // Integer sums wrap, as XLA's do.

@@ -24,7 +24,7 @@ class TileOrder {
 
   // `rows` and `cols` count tiles as the kernel sees them. With `swapped`, its rows are the caller's N.
   TileOrder(Swizzle swizzle, uint32_t rows, uint32_t cols, bool symmetric, bool swapped)
-      : symmetric_(symmetric), horizontal_(swizzle == Swizzle::kHorizontal), swapped_(swapped && !symmetric) {
+      : one_column_(cols == 1), symmetric_(symmetric), horizontal_(swizzle == Swizzle::kHorizontal), swapped_(swapped && !symmetric) {
     const uint32_t along_m = swapped ? cols : rows, along_n = swapped ? rows : cols;
     // A band is walked row by row, so one band of every column is the horizontal order.
     const uint32_t band = horizontal_ ? along_n : along_m > kBand ? std::min(along_n, kBand) : 1;
@@ -44,6 +44,7 @@ class TileOrder {
   // `index` runs up to tiles() times the number of batch entries.
   SPLITK_INLINE TileIndex operator()(uint32_t index) const {
     uint32_t tile = tiles_.Pop(index);
+    if (one_column_) return {index, tile, 0};
     if (symmetric_) {
       uint32_t line = 0;
       for (uint32_t length = horizontal_ ? along_n_ : 1; tile >= length; ++line) {
@@ -59,9 +60,10 @@ class TileOrder {
   }
 
  private:
-  Divisor tiles_, band_, band_tiles_, last_band_;
+  Divisor tiles_;
+  bool one_column_ = true, symmetric_ = false, horizontal_ = false, swapped_ = false;
+  Divisor band_, band_tiles_, last_band_;
   uint32_t along_n_ = 1;
-  bool symmetric_ = false, horizontal_ = false, swapped_ = false;
 };
 
 }  // namespace splitk

@@ -158,7 +158,7 @@ class Kernel {
   }
 
  private:
-  using Real = typename Writer<Acc>::Real;
+  using Real = RealOf<Acc>;
   using Vector = std::conditional_t<std::is_same_v<Real, double>, Doubles, Floats>;
   using Panel = typename Stager<Real>::Panel;
   static constexpr int kLanes = Stager<Real>::kLanes;

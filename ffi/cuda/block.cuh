@@ -22,19 +22,17 @@ SPLITK_DEVICE int Keep(int value) { return __shfl_sync(~0u, value, Lane()); }
 SPLITK_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
 struct Block {
-  uint32_t entry, rank;
+  uint32_t entry;
   int row, col;
   Range units;
   bool diagonal;
 
   SPLITK_DEVICE explicit Block(const Schedule& schedule) {
-    uint32_t index = blockIdx.x;
-    rank = schedule.cluster.Pop(index);
-    const TileIndex tile = schedule.order(index);
+    const TileIndex tile = schedule.order(blockIdx.x);
     entry = tile.entry;
     row = tile.row * schedule.tile_rows;
     col = tile.col * schedule.tile_cols;
-    units = schedule.partition.Slice(blockIdx.y * schedule.cluster.value() + rank);
+    units = schedule.partition.Slice(blockIdx.y);
     diagonal = schedule.share_diagonal && row == col;
   }
 };

@@ -14,11 +14,11 @@ class RowReader : Cursor {
     Place(row, 0);
   }
 
-  SPLITK_DEVICE bool packed() const { return k_outer() && source_.layout.aligned; }
+  SPLITK_DEVICE bool packed() const { return k_outer() && source_.aligned; }
 
   template <bool kPacked>
   SPLITK_DEVICE Pack<T, kFmaTile> Load(int stage, int k) const {
-    const int at = At(stage, k), step = k_outer() ? sizeof(T) : view_.pitch;
+    const int at = At(stage, k), step = k_outer() ? sizeof(T) : pitch_;
     if (kPacked) return Read<Pack<T, kFmaTile>>(at);
     return {{Read<T>(at), Read<T>(at + step), Read<T>(at + 2 * step), Read<T>(at + 3 * step)}};
   }
@@ -45,9 +45,10 @@ template <class T>
 __global__ __launch_bounds__(kStagedThreads, sizeof(T) == 8 ? 1 : 2) void SplitKFma(
     const __grid_constant__ StagedParams p) {
   using Acc = AccumulatorOf<T>;
+  const int warp = Warp() - kLoadWarps;
   const Block block(p.schedule);
-  const Inbox<Acc> inbox(p.inbox, p.schedule, p.to, block);
-  const int warp = StartStaging(p, block, inbox);
+  const Inbox<Acc> inbox(p.inbox, p.to, block);
+  if (warp < 0) LoadSlice(p, block, inbox, warp + kLoadWarps);
 
   // Both counts are powers of two. A thread beyond the tile repeats the first one's work, and drops it.
   uint32_t first_k = threadIdx.x - kLoadThreads;
@@ -60,6 +61,7 @@ __global__ __launch_bounds__(kStagedThreads, sizeof(T) == 8 ? 1 : 2) void SplitK
     const int stride = kMathWarps * 32 / sharers;
     const Range slice = ElementsOf(p.schedule, block);
     Ring ring(p.schedule);
+    StartConsuming(p.schedule, inbox, ring, warp, kMathWarps);
 #pragma unroll 1
     for (int k = slice.begin; k < slice.end; k += p.stage_k) {
       const Range ks = {static_cast<int>(first_k), min(p.stage_k, slice.end - k)};

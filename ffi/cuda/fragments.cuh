@@ -1,7 +1,7 @@
 // Reads a stage into the registers that mma.sync takes, in any layout and at any alignment.
 //
 // The unit is a strip: 8 rows by 16 of K, of which lane 4g + t holds four values of row g. A fragment of A is two
-// strips and one of B is one. Every layout gives the same lane the same values, so the layout never changes a bit.
+// strips and one of B is one, and a load takes kDepth of them along K. Every layout gives the same lane the same values, so the layout never changes a bit.
 #pragma once
 
 #include <cstdint>
@@ -19,16 +19,22 @@ SPLITK_DEVICE T Read(int offset) {
 // A lane's place in one operand.
 class Cursor {
  protected:
-  SPLITK_DEVICE Cursor(const StagedParams& p, Role role, const Block& block)
-      : view_(p, role, block), source_(role == kA ? p.a : p.b) {}
+  SPLITK_DEVICE Cursor(const StagedParams& p, Role role, const Block& block) : source_(p.sources[role]) {
+    const Role part = block.diagonal ? kA : role;
+    offset_ = block.diagonal ? p.sources[kA].offset : source_.offset;
+    pitch_ = Keep(block.diagonal ? p.sources[kA].pitch : source_.pitch);
+    if (!source_.aligned) {
+      const char* first = RowAddress(source_, p.to.batch, part, block.entry, role == kA ? block.row : block.col);
+      offset_ += reinterpret_cast<uintptr_t>(first) % 16;
+    }
+  }
 
-  SPLITK_DEVICE bool k_outer() const { return source_.layout.k_outer; }
+  SPLITK_DEVICE bool k_outer() const { return source_.k_outer; }
 
   SPLITK_DEVICE void Place(int row, int k) {
-    const int size = source_.layout.element_bytes;
-    view_.pitch = Keep(view_.pitch);
-    k_bytes_ = Keep(k_outer() ? view_.pitch : size);
-    offset_ = Keep(view_.offset + row * (k_outer() ? size : view_.pitch) + k * k_bytes_);
+    const int size = SizeOf(source_.dtype);
+    k_bytes_ = Keep(k_outer() ? pitch_ : size);
+    offset_ = Keep(offset_ + row * (k_outer() ? size : pitch_) + k * k_bytes_);
   }
 
   SPLITK_DEVICE int At(int stage, int k) const { return stage + offset_ + k * k_bytes_; }
@@ -39,15 +45,14 @@ class Cursor {
   SPLITK_DEVICE void WithElements(int at, Load load) const {
     constexpr int kSize = sizeof(T);
     if (k_outer()) {
-      load([&](int strip, int k) { return Read<T>(at + k * view_.pitch + strip * 8 * kSize); });
+      load([&](int strip, int k) { return Read<T>(at + k * pitch_ + strip * 8 * kSize); });
     } else {
-      load([&](int strip, int k) { return Read<T>(at + strip * 8 * view_.pitch + k * kSize); });
+      load([&](int strip, int k) { return Read<T>(at + strip * 8 * pitch_ + k * kSize); });
     }
   }
 
-  StageView view_;
   const StagedSource& source_;
-  int offset_, k_bytes_;
+  int offset_, pitch_, k_bytes_;
 };
 
 // f16 or bf16. A lane holds k = 2t, 2t + 1 in one register and 2t + 8, 2t + 9 in the next.
@@ -55,7 +60,7 @@ template <Role kRole>
 class HalfReader : Cursor {
  public:
   SPLITK_DEVICE HalfReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
-    if (!source_.layout.aligned) {
+    if (!source_.aligned) {
       Place(row + Lane() / 4, Lane() % 4 * 2);
       return;
     }
@@ -65,16 +70,24 @@ class HalfReader : Cursor {
     k_outer() ? Place(row + strip, k + line) : Place(row + strip + line, k);
   }
 
-  template <int kStrips>
-  SPLITK_DEVICE void Load(uint32_t (&r)[kStrips][2], int stage, int k) const {
+  template <int kDepth, int kStrips>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips][2], int stage, int k) const {
     const int at = At(stage, k);
-    if (source_.layout.aligned) return k_outer() ? LoadAligned<true>(r, at) : LoadAligned<false>(r, at);
-    WithElements<uint16_t>(at, [&](auto element) {
+    if (source_.aligned && k_outer()) {
 #pragma unroll
-      for (int i = 0; i < kStrips * 2; ++i) {
-        r[i / 2][i % 2] = __byte_perm(element(i / 2, i % 2 * 8), element(i / 2, i % 2 * 8 + 1), 0x5410);
-      }
-    });
+      for (int d = 0; d < kDepth; ++d) LoadAligned<true>(r[d], at + 16 * d * pitch_);
+    } else if (source_.aligned) {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) LoadAligned<false>(r[d], at + 32 * d);
+    } else {
+      WithElements<uint16_t>(at, [&](auto element) {
+#pragma unroll
+        for (int i = 0; i < kDepth * kStrips * 2; ++i) {
+          const int d = i / 2 / kStrips, s = i / 2 % kStrips, first = 16 * d + i % 2 * 8;
+          r[d][s][i % 2] = __byte_perm(element(s, first), element(s, first + 1), 0x5410);
+        }
+      });
+    }
   }
 
  private:
@@ -82,7 +95,7 @@ class HalfReader : Cursor {
   SPLITK_DEVICE void LoadAligned(uint32_t (&r)[kStrips][2], int at) const {
 #pragma unroll
     for (int s = 0; s < kStrips; s += 2) {
-      const uint32_t from = ptx::SharedAddress(shared_memory) + at + s * 8 * (kOuter ? 2 : view_.pitch);
+      const uint32_t from = ptx::SharedAddress(shared_memory) + at + s * 8 * (kOuter ? 2 : pitch_);
       if (s + 1 == kStrips) {
         ptx::LoadMatrices<kOuter>(from, r[s][0], r[s][1]);
       } else if (kRole == kA) {
@@ -102,36 +115,43 @@ class ByteReader : Cursor {
     interleaved() ? Place(row + Lane() / 16 * 16, Lane() % 16) : Place(row + Lane() / 4, Lane() % 4 * 2);
   }
 
-  template <int kStrips>
-  SPLITK_DEVICE void Load(uint32_t (&r)[kStrips], int stage, int k) const {
+  template <int kDepth, int kStrips>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips], int stage, int k) const {
     const int at = At(stage, k);
     if constexpr (kRole == kA) {
-      if (interleaved()) return LoadInterleaved(r, at);
-    }
-    if (source_.layout.aligned && !k_outer()) {
+      if (interleaved()) {
 #pragma unroll
-      for (int s = 0; s < kStrips; ++s) {
-        const int row = at + s * 8 * view_.pitch;
-        r[s] = __byte_perm(Read<uint16_t>(row), Read<uint16_t>(row + 8), 0x5410);
+        for (int d = 0; d < kDepth; ++d) LoadInterleaved(r[d], at + 16 * d * pitch_);
+        return;
       }
-      return;
     }
-    WithElements<uint8_t>(at, [&](auto element) {
+    const auto for_each = [&](auto word) {
 #pragma unroll
-      for (int s = 0; s < kStrips; ++s) {
-        r[s] = element(s, 0) | element(s, 1) << 8 | element(s, 8) << 16 | uint32_t{element(s, 9)} << 24;
-      }
+      for (int i = 0; i < kDepth * kStrips; ++i) r[i / kStrips][i % kStrips] = word(i % kStrips, i / kStrips * 16);
+    };
+    if (source_.aligned && !k_outer()) {
+      return for_each([&](int s, int dk) {
+        const int first = at + s * 8 * pitch_ + dk;
+        return __byte_perm(Read<uint16_t>(first), Read<uint16_t>(first + 8), 0x5410);
+      });
+    }
+    WithElements<uint8_t>(at, [&](auto byte) {
+      for_each([&](int s, int dk) {
+        return byte(s, dk) | byte(s, dk + 1) << 8 | byte(s, dk + 8) << 16 | uint32_t{byte(s, dk + 9)} << 24;
+      });
     });
   }
 
   // The same values as 16-bit floats, which hold every one of them exactly.
-  template <bool kBF16, int kStrips>
-  SPLITK_DEVICE void LoadWidened(uint32_t (&r)[kStrips][2], int stage, int k) const {
-    uint32_t bytes[kStrips];
+  template <bool kBF16, int kDepth, int kStrips>
+  SPLITK_DEVICE void LoadWidened(uint32_t (&r)[kDepth][kStrips][2], int stage, int k) const {
+    uint32_t bytes[kDepth][kStrips];
     Load(bytes, stage, k);
     const auto widen = [&](auto convert) {
 #pragma unroll
-      for (int i = 0; i < kStrips * 2; ++i) r[i / 2][i % 2] = convert(bytes[i / 2], i % 2);
+      for (int i = 0; i < kDepth * kStrips * 2; ++i) {
+        r[i / 2 / kStrips][i / 2 % kStrips][i % 2] = convert(bytes[i / 2 / kStrips][i / 2 % kStrips], i % 2);
+      }
     };
     if (source_.dtype == DType::kI8) {
       widen([](uint32_t x, int pair) { return FromInt8<kBF16>(x, pair); });
@@ -143,7 +163,7 @@ class ByteReader : Cursor {
   }
 
  private:
-  SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.layout.aligned; }
+  SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.aligned; }
 
   // A transposing load of 16-bit elements gives a lane two neighbouring rows, which become its two strips.
   template <int kStrips>
@@ -202,6 +222,13 @@ class WideReader : Cursor {
       }
     }
     WithElements<T>(At(stage, k), load);
+  }
+
+  template <int kStrips, int kValues>
+  SPLITK_DEVICE void Round(float (&r)[kStrips][kValues]) const {
+    if (source_.rounded) return;
+#pragma unroll
+    for (int i = 0; i < kStrips * kValues; ++i) r[i / kValues][i % kValues] = ptx::RoundToTf32(r[i / kValues][i % kValues]);
   }
 };
 

@@ -18,27 +18,20 @@ namespace splitk {
 template <class Acc>
 class Inbox {
  public:
-  SPLITK_DEVICE Inbox(const InboxParams& params, const Schedule& schedule, const Destination& to, const Block& block)
-      : p_(params), cluster_(schedule.cluster), to_(to), block_(block) {}
+  SPLITK_DEVICE Inbox(const InboxParams& params, const Destination& to, const Block& block)
+      : p_(params), to_(to), block_(block), rank_(ptx::ClusterRank()) {}
 
-  // By one thread, before the block's first barrier.
-  SPLITK_DEVICE void Init() const {
+  // By one thread, before the block's first barrier. Each computing warp will arrive, and other blocks' bytes count.
+  SPLITK_DEVICE void Init(int warps) const {
     if (!clustered()) return;
-    ptx::InitBarrier(barrier(), 1);
-    ptx::ArriveExpectingBytes(barrier(), owned() * sources() * 32 * sizeof(Quad<Acc>));
+    ptx::InitBarrier(barrier(), warps);
+    ptx::ExpectBytes(barrier(), owned() * (sources() - p_.k_warps) * kFragmentBytes);
   }
 
   // By every thread, after the block's first barrier.
   SPLITK_DEVICE void Announce() const {
     if (clustered() && !p_.overlaps) ptx::ClusterArrive();
     ptx::LaunchDependents();
-  }
-
-  // By threads that would otherwise wait for the first stage.
-  SPLITK_DEVICE void Prefetch(int thread) const {
-    if (to_.workspace || to_.epilogue.plain) return;
-    PrefetchEpilogue(to_, block_.entry, block_.row + thread, block_.col);
-    PrefetchEpilogue(to_, block_.entry, block_.row, block_.col + thread);
   }
 
   // By every thread, after the main loop.
@@ -57,9 +50,9 @@ class Inbox {
 #pragma unroll
       for (int f = 0; f < kRows * kCols; ++f) put(f / kCols, f % kCols, Quad<Acc>::Of(sums[f]));
     };
-    if (!p_.used) {
+    if (p_.exit == Exit::kToWorkspace) {
       const int m = block_.row + row * kFragmentRows, n = block_.col + col * kFragmentCols;
-      Quad<Acc>* const first = InWorkspace<Acc>(to_, block_.entry, m, n) + Lane();
+      Quad<Acc>* const first = InWorkspace<Acc>(to_, blockIdx.y, block_.entry, m, n) + Lane();
       for_each([&](int i, int j, const Quad<Acc>& quad) {
         if (Wanted(to_, m + i * kFragmentRows, n + j * kFragmentCols)) {
           first[(int64_t{i} * to_.fragment_cols.value() + j) * 32] = quad;
@@ -68,73 +61,101 @@ class Inbox {
     } else if (!clustered()) {
       for_each([&](int i, int j, const Quad<Acc>& quad) { PutLocal(row + i, col + j, Lane(), k_warp, quad); });
     } else {
-      const uint32_t mine = ptx::SharedAddress(slot(0, block_.rank * p_.k_warps + k_warp) + Lane());
-      const uint32_t step = sources() * 32 * sizeof(Quad<Acc>);
-      uint32_t index = 0, owner = 0;
+      const uint32_t step = sources() * kFragmentBytes;
+      const uint32_t first = p_.offset + (rank_ * p_.k_warps + k_warp) * kFragmentBytes + Lane() * sizeof(Quad<Acc>);
+      const uint32_t base = Uniform(ptx::SharedAddress(shared_memory));
+      uint32_t offset = 0, owner = 0;
       for_each([&](int i, int j, const Quad<Acc>& quad) {
         if (j == 0) {
-          index = (row + i) * p_.fragment_cols.value() + col;
-          owner = cluster_.Pop(index);
-        } else if (++owner == cluster_.value()) {
-          owner = 0, ++index;
+          uint32_t index = (row + i) * p_.fragment_cols.value() + col;
+          owner = p_.cluster.Pop(index);
+          offset = first + index * step;
+        } else if (++owner == p_.cluster.value()) {
+          owner = 0, offset += step;
         }
         struct Chunks {
           uint4 chunk[sizeof(Quad<Acc>) / 16];
         };
-        uint32_t address = mine + index * step;
+        uint32_t address = base + offset;
         for (const uint4& chunk : BitCast<Chunks>(quad).chunk) {
-          ptx::StoreRemote(address, barrier(), owner, chunk);
+          ptx::StoreInCluster(address, base + kBarrierOffset, owner, rank_, chunk);
           address += 16;
         }
       });
+      __syncwarp();
+      if (ptx::Elect()) ptx::Arrive(base + kBarrierOffset);
     }
   }
 
   // One quad, for a block that is not in a cluster.
   SPLITK_DEVICE void PutLocal(int row, int col, int lane, int k_warp, const Quad<Acc>& quad) const {
-    slot(row * p_.fragment_cols.value() + col, k_warp)[lane] = quad;
+    slot(row * p_.fragment_cols.value() + col)[k_warp * 32 + lane] = quad;
   }
 
-  // By every thread, last.
+  // By every thread, last. The loading warps get here early, and have the first fragments' addresses ready in time.
   SPLITK_DEVICE void Collect() const {
-    if (!p_.used) return;
-    const QuadWriter<Acc> writer(to_, block_.entry, blockIdx.y * to_.slice_stride, Lane());
+    if (p_.exit != Exit::kThroughInbox) return;
+    const uint32_t group = p_.cluster.Divide(blockIdx.y);
     const int count = owned(), warps = blockDim.x / 32;
-    if (clustered()) {
-      ptx::Wait(barrier(), 0);
-    } else {
-      __syncthreads();
+    int index = threadIdx.x / 32;
+    if (index >= count) {
+      if (!clustered()) ptx::SyncBlock();
+      return;
     }
-    for (int index = threadIdx.x / 32; index < count; index += warps) {
-      uint32_t fragment = index * cluster_.value() + block_.rank;
+    bool waited = false;
+#pragma unroll 1
+    for (; index < count; index += warps) {
+      uint32_t fragment = index * p_.cluster.value() + rank_;
       const int col = block_.col + p_.fragment_cols.Pop(fragment) * kFragmentCols;
       const int row = block_.row + fragment * kFragmentRows;
-      if (!Wanted(to_, row, col)) continue;
-      Quad<Acc> sum = {};
-#pragma unroll 4
-      for (int source = 0; source < sources(); ++source) sum += slot(index, source)[Lane()];
+      const auto add_sources = [&] {
+        if (!waited) clustered() ? ptx::Wait(barrier(), 0) : ptx::SyncBlock();
+        waited = true;
+        return Sum(slot(index) + Lane());
+      };
       if (to_.workspace) {
-        InWorkspace<Acc>(to_, block_.entry, row, col)[Lane()] = sum;
+        Quad<Acc>* const quad = InWorkspace<Acc>(to_, group, block_.entry, row, col) + Lane();
+        const Quad<Acc> sum = add_sources();
+        if (Wanted(to_, row, col)) *quad = sum;
       } else {
-        writer(row, col, sum);
+        const QuadWriter<Acc> writer(to_, block_.entry, group * to_.slice_stride, row, col, Lane());
+        if (!waited) writer.Prefetch();
+        writer(add_sources());
       }
     }
   }
 
  private:
-  SPLITK_DEVICE bool clustered() const { return SPLITK_HOPPER && cluster_.value() > 1; }
-  SPLITK_DEVICE int sources() const { return cluster_.value() * p_.k_warps; }
-  SPLITK_DEVICE int owned() const { return cluster_.Divide(p_.fragments + cluster_.value() - 1 - block_.rank); }
-  SPLITK_DEVICE uint32_t barrier() const { return ptx::SharedAddress(shared_memory) + 8 * 2 * kMaxStages; }
+  static constexpr int kFragmentBytes = 32 * sizeof(Quad<Acc>);
+  static constexpr int kBarrierOffset = 8 * 2 * kMaxStages;
 
-  SPLITK_DEVICE Quad<Acc>* slot(int index, int source) const {
-    return reinterpret_cast<Quad<Acc>*>(shared_memory + p_.offset) + (index * sources() + source) * 32;
+  SPLITK_DEVICE bool clustered() const { return SPLITK_HOPPER && p_.cluster.value() > 1; }
+  SPLITK_DEVICE int sources() const { return p_.cluster.value() * p_.k_warps; }
+  SPLITK_DEVICE int owned() const { return p_.cluster.Divide(p_.fragments + p_.cluster.value() - 1 - rank_); }
+  SPLITK_DEVICE uint32_t barrier() const { return ptx::SharedAddress(shared_memory) + kBarrierOffset; }
+
+  SPLITK_DEVICE Quad<Acc>* slot(int index) const {
+    return reinterpret_cast<Quad<Acc>*>(shared_memory + p_.offset + index * sources() * kFragmentBytes);
+  }
+
+  SPLITK_DEVICE Quad<Acc> Sum(const Quad<Acc>* source) const {
+    constexpr int kAtOnce = 4;
+    Quad<Acc> sum = {};
+#pragma unroll 1
+    for (int left = sources(); left > 0; left -= kAtOnce, source += kAtOnce * 32) {
+      Quad<Acc> terms[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) terms[i] = i < left ? source[i * 32] : Quad<Acc>{};
+#pragma unroll
+      for (const Quad<Acc>& term : terms) sum += term;
+    }
+    return sum;
   }
 
   const InboxParams& p_;
-  const Divisor& cluster_;
   const Destination& to_;
   const Block& block_;
+  const uint32_t rank_;
 };
 
 }  // namespace splitk

@@ -35,7 +35,7 @@ void Start(const void* kernel, const Grid& grid, const Params& params, const Dev
   cudaLaunchAttribute attribute{};
   if (grid.cluster > 1) {
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    attribute.val.clusterDim = {1, static_cast<unsigned>(grid.cluster), 1};
   } else {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
@@ -84,8 +84,45 @@ void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
   Start(ReducePartialsKernel(p.a.dtype), {blocks, 1, kReduceThreads}, params, device, stream);
 }
 
-StagedSource SourceOf(const Matrix& matrix, const StagedOperand& layout) {
-  return {static_cast<const char*>(matrix.data), layout, matrix.dtype};
+WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  WgmmaParams params{};
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    params.boxes[role] = MapOperand(p, role, layout, true, plan.variant, params.maps[role], params.steps[role]);
+    params.box_counts[role] = layout.bytes / params.boxes[role].bytes;
+  }
+  params.b_line_bytes = g.b.line_bytes;
+  params.a_bytes = g.a.bytes;
+  params.b_bytes = g.b.bytes;
+  return params;
+}
+
+StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  StagedParams params{};
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    const Matrix& matrix = role == kA ? p.a : p.b;
+    params.sources[role] = {static_cast<const char*>(matrix.data),
+                            layout.k_outer ? layout.element_bytes : layout.line_stride,
+                            layout.k_outer ? layout.line_stride : layout.element_bytes,
+                            layout.offset,
+                            layout.pitch,
+                            static_cast<int>(role == kA ? p.m : p.n),
+                            role == kA ? plan.tile_rows : plan.tile_cols,
+                            MapOperand(p, role, layout, false, plan.variant, params.maps[role], params.steps[role]),
+                            matrix.dtype,
+                            layout.copy,
+                            layout.k_outer,
+                            layout.aligned,
+                            layout.flat,
+                            layout.read_once,
+                            layout.rounded};
+  }
+  const auto along = [&](int tile, int warp) { return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp); };
+  params.stage_k = plan.stage_k;
+  params.warps_m = along(plan.tile_rows, plan.warp_rows);
+  params.warps_n = along(plan.tile_cols, plan.warp_cols);
+  return params;
 }
 
 const void* StagedKernel(const Problem& p, const Plan& plan) {
@@ -99,7 +136,7 @@ const void* StagedKernel(const Problem& p, const Plan& plan) {
 void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const Device& device, cudaStream_t stream) {
   const Geometry g = GeometryOf(p, plan);
   const int groups = plan.slices / plan.cluster;
-  const Grid grid{g.blocks * plan.cluster, groups, g.threads, g.shared_bytes, plan.cluster};
+  const Grid grid{g.blocks, plan.slices, g.threads, g.shared_bytes, plan.cluster};
   const TileOrder order(plan.swizzle, g.tiles_m, g.tiles_n, g.triangular, plan.swap);
   const int k = static_cast<int>(p.k);
   Destination to = DestinationOf(p);
@@ -113,23 +150,19 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
     return Start(GemvKernel(p.a.dtype), grid, params, device, stream);
   }
 
-  const Schedule schedule{Divisor(plan.cluster), Partition(p.k, plan.slices, plan.runs), order, plan.tile_rows,
-                          plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal};
-  const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
-  const InboxParams inbox{Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols, plan.k_warps,
-                          g.inbox_offset, g.inbox_bytes > 0, g.inbox_overlaps};
-  const bool wgmma = plan.kernel == Kernel::kWgmma;
-  CUtensorMap a_map{}, b_map{};
-  const BoxedOperand a = MapOperand(p, kA, g.a, wgmma, a_map), b = MapOperand(p, kB, g.b, wgmma, b_map);
-  if (wgmma) {
-    Start(WgmmaKernel(TileOf(p, plan)), grid, WgmmaParams{a_map, b_map, schedule, a, b, inbox, to}, device, stream);
+  const auto start = [&](const void* kernel, auto&& params) {
+    const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
+    params.schedule = {plan.tile_rows, plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal,
+                       Partition(p.k, plan.slices, plan.runs), order};
+    params.inbox = {Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
+                    plan.k_warps, g.inbox_offset, g.exit, g.inbox_overlaps};
+    params.to = to;
+    Start(kernel, grid, params, device, stream);
+  };
+  if (plan.kernel == Kernel::kWgmma) {
+    start(WgmmaKernel(TileOf(p, plan)), WgmmaParamsOf(p, plan, g));
   } else {
-    const auto along = [&](int tile, int warp) {
-      return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
-    };
-    const StagedParams params{a_map, b_map, schedule, plan.stage_k, SourceOf(p.a, g.a), SourceOf(p.b, g.b), a, b,
-                              along(plan.tile_rows, plan.warp_rows), along(plan.tile_cols, plan.warp_cols), inbox, to};
-    Start(StagedKernel(p, plan), grid, params, device, stream);
+    start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }
 
   if (!plan.workspace) return;

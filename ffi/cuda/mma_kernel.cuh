@@ -9,7 +9,7 @@ namespace splitk {
 
 // Redoes every sum of one run that is not finite in plain f32, straight from global memory, so that Inf, NaN and
 // overflow behave as they do there. The warp's steps start at `steps.begin` and are `stride` apart.
-template <int kRows, int kCols>
+template <int kRows, int kCols, int kStepK>
 SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedParams& p, const Block& block, int row,
                                  int col, Range steps, int stride) {
   constexpr int kCount = kRows * kCols * 4;
@@ -26,15 +26,16 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
     const int m = block.row + row + i / 4 / kCols * kFragmentRows + i / 2 % 2 * 8 + Lane() / 4;
     const int n = block.col + col + i / 4 % kCols * kFragmentCols + Lane() % 4 * 2 + i % 2;
     if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
-    const char *const a = RowAddress(p, kA, block, m), *const b = RowAddress(p, kB, block, n);
+    const StagedSource &a = p.sources[kA], &b = p.sources[kB];
+    const char* const a_row = RowAddress(a, p.to.batch, kA, block.entry, m);
+    const char* const b_row = RowAddress(b, p.to.batch, kB, block.entry, n);
     float sum = 0;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end && sum == sum; step += stride) {
       const int end = min(step + kStepK, steps.end);
 #pragma unroll 4
       for (int k = step; k < end; ++k) {
-        sum = fmaf(LoadAs<float>(a + k * KBytes(p.a.layout), p.a.dtype, 0),
-                   LoadAs<float>(b + k * KBytes(p.b.layout), p.b.dtype, 0), sum);
+        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.dtype, 0), LoadAs<float>(b_row + k * b.k_bytes, b.dtype, 0), sum);
       }
     }
     copy[i] = sum;
@@ -43,25 +44,29 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
   for (int i = 0; i < kCount; ++i) sums[i / 4][i % 4] = copy[i];
 }
 
-template <Math kMath, int kRows, int kCols, bool kTotalInRegisters, int kResident>
+template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kResident>
 __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __grid_constant__ StagedParams p) {
+  using WarpMath = WarpMathOf<kMath, kRows, kCols, kStepK / 16>;
+  using Acc = typename WarpMath::Acc;
+  PrefetchMaps(p);
+  const int warp = Warp() - kLoadWarps;
   const Block block(p.schedule);
-  using Acc = typename decltype(MakeWarpMath<kMath, kRows, kCols>(p, block, 0, 0))::Acc;
-  const Inbox<Acc> inbox(p.inbox, p.schedule, p.to, block);
-  const int warp = StartStaging(p, block, inbox);
+  const Inbox<Acc> inbox(p.inbox, p.to, block);
+  if (warp < 0) LoadSlice(p, block, inbox, warp + kLoadWarps);
 
   uint32_t k_warp = warp;
   const int fragment_row = p.warps_m.Pop(k_warp) * kRows, fragment_col = p.warps_n.Pop(k_warp) * kCols;
   Acc sums[kRows * kCols][4] = {};
   if (warp >= 0) {
     const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
-    const auto math = MakeWarpMath<kMath, kRows, kCols>(p, block, row, col);
+    Ring ring(p.schedule);
+    StartConsuming(p.schedule, inbox, ring, warp, blockDim.x / 32 - kLoadWarps);
+    const WarpMath math(p, block, row, col);
     const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
                         (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
     const Range slice = ElementsOf(p.schedule, block);
     Runs runs = p.schedule.partition.RunsOf(block.units);
     RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
-    Ring ring(p.schedule);
 
     // The warps along K take steps in turn. A stage holds a whole number of turns, and a run may end anywhere in one.
     const int stride = Keep(p.inbox.k_warps * kStepK);
@@ -87,7 +92,7 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
         }
       }
       if constexpr (kMath == Math::kTf32x3) {
-        RedoNonFinite<kRows, kCols>(sums, p, block, row, col, {run_begin, run_end}, stride);
+        RedoNonFinite<kRows, kCols, kStepK>(sums, p, block, row, col, {run_begin, run_end}, stride);
         __syncwarp();
       }
       total.Close(sums, run, runs.count());
@@ -105,7 +110,7 @@ const void* FindMmaKernel(const Tile& tile) {
     constexpr Tile kTile = kTiles[index];
     if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
       return reinterpret_cast<const void*>(SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols,
-                                                     kTile.total_in_registers(), kTile.resident_blocks()>);
+                                                     kTile.step_k(), kTile.total_in_registers(), kTile.resident_blocks()>);
     }
     return nullptr;
   });

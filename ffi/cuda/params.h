@@ -12,15 +12,14 @@
 
 namespace splitk {
 
-// Grid x is (batch entry, tile, rank in the cluster), the last fastest. Grid y is the group: one cluster's slices.
+// Grid x is (batch entry, tile). Grid y is the slice, and a cluster is a group of neighbouring slices.
 struct Schedule {
-  Divisor cluster;
-  Partition partition;
-  TileOrder order;
   int tile_rows, tile_cols;
   int k;
   int stages, stage_bytes;
   bool share_diagonal;
+  Partition partition;
+  TileOrder order;
 };
 
 // Where finished sums go. The workspace is [group][entry][fragment row][fragment column][lane] of quads: the four
@@ -37,45 +36,60 @@ struct Destination {
 };
 
 struct InboxParams {
+  Divisor cluster;
   Divisor fragment_cols;  // Of one tile.
   int fragments;
   int k_warps;
   int offset;
-  bool used, overlaps;
+  Exit exit;
+  bool overlaps;
 };
 
-struct BoxedOperand {
-  int line_bytes;
-  int boxes, bytes;  // Per stage.
-  int box_lines;
-  uint8_t log2_packing;  // The map's elements are this much larger than the operand's.
+// The boxes of one operand in one stage. Each lies `bytes` after the last, and the steps further on in the map.
+struct Boxes {
+  int bytes;
+  int16_t x_step, y_step;
+  uint8_t log2_packing;
   bool k_outer, read_once;
-  int batch_steps[kMaxBatchAxes];  // Along the map's third axis, whose step is the least batch stride.
+};
+
+// Along the map's third axis, whose unit is the least batch stride.
+struct BatchSteps {
+  int along[kMaxBatchAxes];
 };
 
 struct WgmmaParams {
-  CUtensorMap a_map, b_map;
+  CUtensorMap maps[2];
+  Boxes boxes[2];
+  int16_t box_counts[2], b_line_bytes;
+  int a_bytes, b_bytes;
   Schedule schedule;
-  BoxedOperand a, b;
   InboxParams inbox;
   Destination to;
+  BatchSteps steps[2];
 };
 
+// See StagedOperand.
 struct StagedSource {
   const char* data;
-  StagedOperand layout;
+  int64_t row_bytes, k_bytes;  // The strides in global memory.
+  int offset, pitch;
+  int rows, tile;
+  Boxes boxes;
   DType dtype;
+  Copy copy;
+  bool k_outer, aligned, flat, read_once, rounded;
 };
 
 struct StagedParams {
-  CUtensorMap a_map, b_map;
+  CUtensorMap maps[2];
+  StagedSource sources[2];
+  int stage_k;  // A power of two.
   Schedule schedule;
-  int stage_k;
-  StagedSource a, b;
-  BoxedOperand a_boxes, b_boxes;
   Divisor warps_m, warps_n;  // For fma, the threads that share one k.
   InboxParams inbox;
   Destination to;
+  BatchSteps steps[2];
 };
 
 struct GemvParams {

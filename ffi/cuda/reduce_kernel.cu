@@ -43,15 +43,15 @@ __global__ __launch_bounds__(kReduceThreads) void ReduceWorkspace(const __grid_c
   const uint64_t quad = (uint64_t{blockIdx.x} << p.log2_width) + Position(p);
   uint32_t entry = quad / 32;
   const int col = to.fragment_cols.Pop(entry) * kFragmentCols, row = to.fragment_rows.Pop(entry) * kFragmentRows;
-  const QuadWriter<Acc> writer(to, entry, 0, quad % 32);
-  const bool wanted = quad / 32 < to.group_fragments && Wanted(to, row, col) && row + writer.row() < to.m &&
-                      col + writer.col() < to.n;
-  if (wanted) PrefetchEpilogue(to, entry, row + writer.row(), col + writer.col());
+  const bool inside = quad / 32 < to.group_fragments;
+  const QuadWriter<Acc> writer(to, inside ? entry : 0, 0, row, col, quad % 32);
+  const bool wanted = inside && writer.wanted();
+  if (wanted) writer.Prefetch();
   const Quad<Acc>* const first = static_cast<const Quad<Acc>*>(to.workspace) + quad;
   ptx::WaitForPrimaryGrid();
   Quad<Acc> sum;
   if (AddTerms(p, wanted, sum, [&](int group) { return first[uint64_t{to.group_fragments} * 32 * group]; })) {
-    writer(row, col, sum);
+    writer(sum);
   }
 }
 

@@ -1,7 +1,8 @@
-// One warp's step of 16 along K on kRows x kCols fragments, for each kind of arithmetic.
+// One warp's step of 16 * kDepth along K on kRows x kCols fragments, for each kind of arithmetic.
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <type_traits>
 
 #include "ffi/cuda/fragments.cuh"
@@ -9,7 +10,7 @@
 namespace splitk {
 
 // f16 and bf16, with 8-bit operands widened to them.
-template <bool kBF16, bool kByteA, bool kByteB, int kRows, int kCols>
+template <bool kBF16, bool kByteA, bool kByteB, int kRows, int kCols, int kDepth>
 class HalfMath {
  public:
   using Acc = float;
@@ -18,19 +19,19 @@ class HalfMath {
       : a_(p, block, row), b_(p, block, col) {}
 
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
-    uint32_t a[kRows * 2][2], b[kCols][2];
+    uint32_t a[kDepth][kRows * 2][2], b[kDepth][kCols][2];
     Load<kByteB>(b_, b, stage, k);
     Load<kByteA>(a_, a, stage, k);
 #pragma unroll
-    for (int f = 0; f < kRows * kCols; ++f) {
-      const int i = f / kCols * 2, j = f % kCols;
-      ptx::MmaHalf<kBF16>(sums[f], a[i][0], a[i + 1][0], a[i][1], a[i + 1][1], b[j][0], b[j][1]);
+    for (int n = 0; n < kDepth * kRows * kCols; ++n) {
+      const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2, j = f % kCols;
+      ptx::MmaHalf<kBF16>(sums[f], a[d][i][0], a[d][i + 1][0], a[d][i][1], a[d][i + 1][1], b[d][j][0], b[d][j][1]);
     }
   }
 
  private:
   template <bool kByte, class Reader, int kStrips>
-  static SPLITK_DEVICE void Load(const Reader& reader, uint32_t (&r)[kStrips][2], int stage, int k) {
+  static SPLITK_DEVICE void Load(const Reader& reader, uint32_t (&r)[kDepth][kStrips][2], int stage, int k) {
     if constexpr (kByte) {
       reader.template LoadWidened<kBF16>(r, stage, k);
     } else {
@@ -42,7 +43,7 @@ class HalfMath {
   std::conditional_t<kByteB, ByteReader<kB>, HalfReader<kB>> b_;
 };
 
-template <int kRows, int kCols>
+template <int kRows, int kCols, int kDepth>
 class Int8Math {
  public:
   using Acc = int32_t;
@@ -51,11 +52,14 @@ class Int8Math {
       : a_(p, block, row), b_(p, block, col) {}
 
   SPLITK_DEVICE void Step(int32_t (&sums)[kRows * kCols][4], int stage, int k) const {
-    uint32_t a[kRows * 2], b[kCols];
+    uint32_t a[kDepth][kRows * 2], b[kDepth][kCols];
     b_.Load(b, stage, k);
     a_.Load(a, stage, k);
 #pragma unroll
-    for (int f = 0; f < kRows * kCols; ++f) ptx::MmaInt8(sums[f], a[f / kCols * 2], a[f / kCols * 2 + 1], b[f % kCols]);
+    for (int n = 0; n < kDepth * kRows * kCols; ++n) {
+      const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2;
+      ptx::MmaInt8(sums[f], a[d][i], a[d][i + 1], b[d][f % kCols]);
+    }
   }
 
  private:
@@ -75,27 +79,31 @@ class WideMath {
   WideReader<T> a_, b_;
 };
 
-// d += the product of strips `a` and `a + 1` with strip `b`, over 16 of K.
-SPLITK_DEVICE void MultiplyTf32(float (&d)[4], const uint32_t (*a)[4], const uint32_t (&b)[4]) {
-  ptx::MmaTf32(d, a[0][0], a[1][0], a[0][1], a[1][1], b[0], b[1]);
-  ptx::MmaTf32(d, a[0][2], a[1][2], a[0][3], a[1][3], b[2], b[3]);
+// d += the product of strips `a` and `a + 1` with strip `b`, over the 16 of K that values `v` to `v + 3` cover.
+template <int kValues>
+SPLITK_DEVICE void MultiplyTf32(float (&d)[4], const float (*a)[kValues], const float (&b)[kValues], int v) {
+  const auto bits = [](float x) { return __float_as_uint(x); };
+#pragma unroll
+  for (int i = v; i < v + 4; i += 2) {
+    ptx::MmaTf32(d, bits(a[0][i]), bits(a[1][i]), bits(a[0][i + 1]), bits(a[1][i + 1]), bits(b[i]), bits(b[i + 1]));
+  }
 }
 
-template <int kRows, int kCols>
+template <int kRows, int kCols, int kDepth>
 struct Tf32Math : WideMath<float> {
   using WideMath::WideMath;
 
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
-    float x[kRows * 2][4], y[kCols][4];
-    b_.Load(y, stage, k);
-    a_.Load(x, stage, k);
-    uint32_t a[kRows * 2][4], b[kCols][4];
+    float a[kRows * 2][4 * kDepth], b[kCols][4 * kDepth];
+    b_.Load(b, stage, k);
+    a_.Load(a, stage, k);
+    b_.Round(b);
+    a_.Round(a);
 #pragma unroll
-    for (int i = 0; i < kCols * 4; ++i) b[i / 4][i % 4] = ptx::RoundToTf32(y[i / 4][i % 4]);
-#pragma unroll
-    for (int i = 0; i < kRows * 8; ++i) a[i / 4][i % 4] = ptx::RoundToTf32(x[i / 4][i % 4]);
-#pragma unroll
-    for (int f = 0; f < kRows * kCols; ++f) MultiplyTf32(sums[f], a + f / kCols * 2, b[f % kCols]);
+    for (int n = 0; n < kDepth * kRows * kCols; ++n) {
+      const int f = n % (kRows * kCols);
+      MultiplyTf32(sums[f], a + f / kCols * 2, b[f % kCols], n / (kRows * kCols) * 4);
+    }
   }
 };
 
@@ -104,81 +112,74 @@ struct Tf32Math : WideMath<float> {
 //  - The two cross terms are made apart and then added, so swapping the operands changes no bit.
 //  - Each step's result is added outside the tensor core, which would truncate.
 // Inf, NaN and numbers that round up to Inf all make a sum that is not finite, and the kernel then redoes it.
-template <int kRows, int kCols>
+template <int kRows, int kCols, int kDepth>
 struct Tf32x3Math : WideMath<float> {
   using WideMath::WideMath;
   static constexpr float kScale = 0x1p13f;
 
-  static SPLITK_DEVICE void Split(const float (&x)[4], uint32_t (&high)[4], uint32_t (&low)[4]) {
+  static SPLITK_DEVICE void Split(const float* x, float (&high)[4], float (&low)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       high[i] = ptx::RoundToTf32(x[i]);
-      low[i] = __float_as_uint((x[i] - __uint_as_float(high[i])) * kScale);
+      low[i] = (x[i] - high[i]) * kScale;
     }
   }
 
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
-    float x[kRows * 2][4], y[kCols][4];
-    a_.Load(x, stage, k);
-    b_.Load(y, stage, k);
-    uint32_t a_high[kRows * 2][4], a_low[kRows * 2][4];
+    float a[kRows * 2][4 * kDepth], b[kCols][4 * kDepth];
+    a_.Load(a, stage, k);
+    b_.Load(b, stage, k);
 #pragma unroll
-    for (int i = 0; i < kRows * 2; ++i) Split(x[i], a_high[i], a_low[i]);
+    for (int v = 0; v < 4 * kDepth; v += 4) {
+      float a_high[kRows * 2][4], a_low[kRows * 2][4];
 #pragma unroll
-    for (int j = 0; j < kCols; ++j) {
-      uint32_t b_high[4], b_low[4];
-      Split(y[j], b_high, b_low);
+      for (int i = 0; i < kRows * 2; ++i) Split(a[i] + v, a_high[i], a_low[i]);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        float first[4] = {}, second[4] = {}, main[4] = {};
-        MultiplyTf32(first, a_low + 2 * i, b_high);
-        MultiplyTf32(second, a_high + 2 * i, b_low);
-        MultiplyTf32(main, a_high + 2 * i, b_high);
+      for (int j = 0; j < kCols; ++j) {
+        float b_high[4], b_low[4];
+        Split(b[j] + v, b_high, b_low);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kScale, main[e]);
-      }
-    }
-  }
-};
-
-template <int kRows, int kCols>
-struct DoubleMath : WideMath<double> {
-  using WideMath::WideMath;
-  // A large tile has the registers for one instruction's depth at a time.
-  static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 1 ? 2 : 4;
-
-  SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], int stage, int k) const {
-#pragma unroll 1
-    for (int part = 0; part < kStepK; part += 4 * kValues) {
-      double a[kRows * 2][kValues], b[kCols][kValues];
-      b_.Load(b, stage, k + part);
-      a_.Load(a, stage, k + part);
+        for (int i = 0; i < kRows; ++i) {
+          float first[4] = {}, second[4] = {}, main[4] = {};
+          MultiplyTf32(first, a_low + 2 * i, b_high, 0);
+          MultiplyTf32(second, a_high + 2 * i, b_low, 0);
+          MultiplyTf32(main, a_high + 2 * i, b_high, 0);
 #pragma unroll
-      for (int v = 0; v < kValues; ++v) {
-#pragma unroll
-        for (int f = 0; f < kRows * kCols; ++f) {
-          ptx::MmaDouble(sums[f], a[f / kCols * 2][v], a[f / kCols * 2 + 1][v], b[f % kCols][v]);
+          for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kScale, main[e]);
         }
       }
     }
   }
 };
 
-template <Math kMath, int kRows, int kCols>
-SPLITK_DEVICE auto MakeWarpMath(const StagedParams& p, const Block& block, int row, int col) {
-  if constexpr (kMath == Math::kTf32) {
-    return Tf32Math<kRows, kCols>(p, block, row, col);
-  } else if constexpr (kMath == Math::kTf32x3) {
-    return Tf32x3Math<kRows, kCols>(p, block, row, col);
-  } else if constexpr (kMath == Math::kF64) {
-    return DoubleMath<kRows, kCols>(p, block, row, col);
-  } else if constexpr (kMath == Math::kInt8) {
-    return Int8Math<kRows, kCols>(p, block, row, col);
-  } else {
-    constexpr bool kBF16 = kMath == Math::kBF16 || kMath == Math::kByteBF16;
-    constexpr bool kByteA = kMath != Math::kF16 && kMath != Math::kBF16;
-    return HalfMath<kBF16, kByteA, kMath == Math::kFp8, kRows, kCols>(p, block, row, col);
+template <int kRows, int kCols, int kDepth>
+struct DoubleMath : WideMath<double> {
+  using WideMath::WideMath;
+  // A large tile has the registers for one instruction's depth at a time.
+  static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 2 ? 2 : 4;
+
+  SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], int stage, int k) const {
+#pragma unroll 1
+    for (int part = 0; part < 16 * kDepth; part += 4 * kValues) {
+      double a[kRows * 2][kValues], b[kCols][kValues];
+      b_.Load(b, stage, k + part);
+      a_.Load(a, stage, k + part);
+#pragma unroll
+      for (int n = 0; n < kValues * kRows * kCols; ++n) {
+        const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2;
+        ptx::MmaDouble(sums[f], a[i][v], a[i + 1][v], b[f % kCols][v]);
+      }
+    }
   }
-}
+};
+
+// In the order of Math's values.
+template <Math kMath, int... kShape>
+using WarpMathOf =
+    std::tuple_element_t<static_cast<int>(kMath),
+                         std::tuple<HalfMath<false, false, false, kShape...>, HalfMath<true, false, false, kShape...>,
+                                    Tf32Math<kShape...>, Tf32x3Math<kShape...>, DoubleMath<kShape...>,
+                                    HalfMath<false, true, false, kShape...>, HalfMath<true, true, false, kShape...>,
+                                    HalfMath<false, true, true, kShape...>, Int8Math<kShape...>>>;
 
 }  // namespace splitk

@@ -145,7 +145,7 @@ class Lister {
 
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
     if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma)) return false;
-    if (groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
+    if (cluster * groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
     if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
     return options_.reduction != Reduction::kWorkspace || (workspace && cluster == 1);
   }
@@ -184,17 +184,18 @@ class Lister {
     const int64_t a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * SizeOf(p_.a.dtype);
     const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
     const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;
-    int depth = plan.kernel == Kernel::kFma ? kUnit : 16 * plan.k_warps;
+    int depth = plan.kernel == Kernel::kFma ? kUnit : TileOf(p_, plan).step_k() * plan.k_warps;
     const auto padded = [](const Matrix& matrix, int64_t bytes, int tile) {
       return KOuter(matrix) ? bytes : tile * SizeOf(matrix.dtype);
     };
-    const int64_t bytes = padded(p_.a, a_bytes, plan.tile_rows) + padded(p_.b, b_bytes, plan.tile_cols);
+    const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
+    const int64_t bytes = padded(p_.a, a_bytes, plan.tile_rows) + (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols));
     while (2 * depth * bytes <= shared_bytes / 5 && 4 * depth <= slice_k) depth *= 2;
     return depth;
   }
 
   void Keep(Plan plan, const Geometry& geometry) {
-    if (geometry.blocks * plan.cluster > kMaxGrid) return;
+    if (geometry.blocks > kMaxGrid) return;
     plan.microseconds = EstimateMicroseconds(p_, device_, plan, geometry, kFittedCosts);
     plans_.push_back(plan);
   }

@@ -91,7 +91,10 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   }
 
   const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
-  operand.log2_packing = __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
+  // TMA can round to tf32, but an operand that it does not load might then be rounded differently.
+  const bool round = math == Math::kTf32 && size == 4 && plan.kernel == Kernel::kMma && !problem.options.batch_invariant &&
+                     operand.pitch / size <= kMaxBox && !(plan.variant & 128);
+  operand.log2_packing = round ? 0 : __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
   operand.box_lines = static_cast<int>(operand.k_outer ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
                      operand.pitch / size >> operand.log2_packing <= kMaxBox && !(plan.variant & 32);
@@ -108,6 +111,8 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
     operand.copy = Copy::kBulk;
   }
   if (plan.variant & 2 && !operand.flat) operand.copy = Copy::kChunks;
+  if (plan.variant & 64 && operand.copy == Copy::kBoxes) operand.pitch = RoundUp(operand.line_bytes, 16);
+  operand.rounded = size < 4 || (round && operand.copy == Copy::kBoxes);
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
   const int bytes = operand.k_outer ? plan.stage_k * operand.pitch + tile * size : tile * operand.pitch;
@@ -211,9 +216,12 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA) && !(plan.variant & 1);
   g.b.read_once = g.tiles_m == 1 && !plan.mirror && unshared(kB) && !(plan.variant & 1);
 
-  // A block that is the only source of its sums writes them to the workspace from its registers.
   const int sources = plan.cluster * plan.k_warps;
-  if (sources > 1 || !plan.workspace) {
+  if (sources == 1 && plan.workspace) {
+    g.exit = Exit::kToWorkspace;
+  } else if (sources == 1 && plan.kernel == Kernel::kWgmma && problem.epilogue.plain && !plan.mirror) {
+    g.exit = Exit::kToOutput;
+  } else {
     const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);
     const int fragment_bytes = kFragmentRows * kFragmentCols * SizeOf(problem.accumulator());
     g.inbox_bytes = CeilDiv(fragments, plan.cluster) * sources * fragment_bytes;

@@ -23,6 +23,9 @@ enum class Copy : uint8_t {
   kBoxes,   // Many lines per instruction, through a tensor map.
 };
 
+// How sums leave a block's registers. They need the inbox unless the block has just one of each.
+enum class Exit : uint8_t { kThroughInbox, kToWorkspace, kToOutput };
+
 // One operand's part of a stage: a set of lines, each contiguous in global memory too.
 //
 // For the staged kernels `pitch` equals `line_stride` modulo 16, and the first line starts at its global address
@@ -40,6 +43,7 @@ struct StagedOperand {
   bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;    // Every line starts on a multiple of 16 bytes.
   bool flat = false;       // The lines adjoin, here and in global memory, and move as one.
+  bool rounded = false;  // It arrives as tf32 or narrower.
   bool read_once = false;  // No other block reads the same data.
 };
 
@@ -52,6 +56,7 @@ struct Geometry {
   StagedOperand a, b;
   int stage_bytes = 0;
   bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
+  Exit exit = Exit::kThroughInbox;
   int inbox_offset = 0, inbox_bytes = 0;
   bool inbox_overlaps = false;
   int shared_bytes = 0;

@@ -54,6 +54,13 @@ struct Tile {
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
   constexpr bool total_in_registers() const { return accumulator_registers() <= (kernel == Kernel::kWgmma ? 64 : 32); }
 
+  // How much of K an mma warp takes at a time. A small tile takes more, to spread its branches and latencies.
+  constexpr int step_k() const {
+    const int fragments = rows * cols / (kFragmentRows * kFragmentCols);
+    if (math == Math::kTf32 || math == Math::kTf32x3 || math == Math::kF64) return fragments <= 2 ? 32 : 16;
+    return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
+  }
+
   // Blocks of the largest size that the kernel's registers leave room for on one multiprocessor.
   constexpr int resident_blocks() const { return accumulator_registers() <= (kernel == Kernel::kWgmma ? 32 : 8) ? 2 : 1; }
 };

@@ -49,14 +49,16 @@ SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, ui
       : "memory");
 }
 
-// Stores 16 bytes in block `rank` of the cluster, and counts them on its barrier. Both addresses are given as this
-// block's own.
-SPLITK_DEVICE void StoreRemote(uint32_t to, uint32_t barrier, uint32_t rank, uint4 value) {
+// Stores 16 bytes in block `rank` of the cluster and, unless that is this block, counts them on its barrier. Both
+// addresses are given as this block's own.
+SPLITK_DEVICE void StoreInCluster(uint32_t to, uint32_t barrier, uint32_t rank, uint32_t own_rank, uint4 value) {
   SPLITK_HOPPER_ASM(
-      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+      "{ .reg .pred here; .reg .b32 to, barrier; setp.eq.u32 here, %2, %3;"
+      "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+      "  @here st.shared.v4.b32 [%0], {%4, %5, %6, %7};"
+      "  @!here st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%4, %5, %6, %7}, [barrier]; }"
       :
-      : "r"(to), "r"(barrier), "r"(rank), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+      : "r"(to), "r"(barrier), "r"(rank), "r"(own_rank), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
       : "memory");
 }
 

@@ -51,14 +51,14 @@ SPLITK_DEVICE void MmaDouble(double (&d)[4], double a0, double a1, double b) {
 }
 
 // Left to itself the tensor core truncates, which doubles the error and biases it.
-SPLITK_DEVICE uint32_t RoundToTf32(float value) {
+SPLITK_DEVICE float RoundToTf32(float value) {
   uint32_t rounded;
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
 #else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
 #endif
-  return rounded;
+  return __uint_as_float(rounded);
 }
 
 // x * y + z on pairs of 16-bit floats.

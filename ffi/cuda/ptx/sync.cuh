@@ -74,6 +74,12 @@ SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
 // __syncthreads for warps that reach it at different places in the code.
 SPLITK_DEVICE void SyncBlock() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
+SPLITK_DEVICE uint32_t ClusterRank() {
+  uint32_t rank = 0;
+  SPLITK_HOPPER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 SPLITK_DEVICE void ClusterArrive() { SPLITK_HOPPER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 SPLITK_DEVICE void ClusterWait() { SPLITK_HOPPER_ASM("barrier.cluster.wait;" ::: "memory"); }
 

@@ -1,0 +1,56 @@
+// The start of a block, and the loop of its loading warps.
+//
+// The first four warps take turns at whole stages: one warp takes longer to start a small stage than memory takes to
+// deliver it. Each makes its first stage's barrier itself and has that stage on the way before the block's first
+// barrier. The computing warps, which have nothing else to do yet, make all the other barriers.
+#pragma once
+
+#include "ffi/cuda/inbox.cuh"
+
+namespace splitk {
+
+// `load(index)` starts the copies of the slice's stage of that index, with the whole warp, and arrives once at
+// `ring.full()`.
+template <class Acc, class Load>
+SPLITK_DEVICE void Produce(const Schedule& schedule, const Inbox<Acc>& inbox, Ring& ring, int warp, int count,
+                           Load load) {
+  const int turn = min(kLoadWarps, schedule.stages);
+  if (ptx::Elect()) {
+    ptx::InitBarrier(ring.full(), 1);
+    ptx::FenceBarrierInit();
+  }
+  __syncwarp();
+  int index = warp < turn ? warp : count;
+#pragma unroll 1
+  for (bool first = true;; first = false) {
+    if (index < count) load(index);
+    if (first) {
+      ptx::SyncBlock();
+      inbox.Announce();
+    }
+    if ((index += turn) >= count) break;
+    ring.Advance(turn);
+    ring.WaitUntilEmpty();
+  }
+}
+
+// `readers` arrivals release a stage. `warp` counts computing warps.
+template <class Acc>
+SPLITK_DEVICE void StartConsuming(const Schedule& schedule, const Inbox<Acc>& inbox, const Ring& ring, int warp,
+                                  int readers) {
+  const int warps = blockDim.x / 32 - kLoadWarps;
+  if (ptx::Elect()) {
+#pragma unroll 1
+    for (int stage = warp; stage < schedule.stages; stage += warps) {
+      if (stage >= kLoadWarps) ptx::InitBarrier(ring.full(stage), 1);
+      ptx::InitBarrier(ring.empty(stage), readers);
+    }
+    if (warp == warps - 1) inbox.Init(warps);
+    ptx::FenceBarrierInit();
+  }
+  __syncwarp();
+  ptx::SyncBlock();
+  inbox.Announce();
+}
+
+}  // namespace splitk
