@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_splitk as sk
@@ -51,10 +52,10 @@ def training(shrink: int) -> Iterator[Example]:
     leaves, tree = jax.tree.flatten(state)
 
     def step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> list[jax.Array]:
-        model, optimizer = nnx.merge(graph, tree.unflatten(leaves))
+        model, optimizer = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
         loss = train_mlp.train_step(model, optimizer, x, y)
         # Adam's moments hold the gradients, so they show a wrong one.
-        moments = jax.numpy.concatenate([leaf.ravel() for leaf in jax.tree.leaves(optimizer) if leaf.ndim])
+        moments = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(optimizer) if leaf.ndim])
         return [moments, loss, *jax.tree.leaves(model)]
 
     yield Example("train_mlp", f"{rows} rows, 64 wide, f32", step, sk.rewrite(step), (leaves, x, y), 1e-2)
@@ -69,7 +70,7 @@ def decoding(shrink: int) -> Iterator[Example]:
 
 def ensembles(shrink: int) -> Iterator[Example]:
     rows = 100_000 // shrink
-    plain, ours = (functools.partial(ensemble.fit_all, matmul) for matmul in (jax.numpy.matmul, sk.matmul))
+    plain, ours = (functools.partial(ensemble.fit_all, matmul) for matmul in (jnp.matmul, sk.matmul))
     arguments = jax.jit(ensemble.make_data, static_argnums=(0, 1, 2))(32, rows, 16)
     yield Example("ensemble", f"32 members, {rows} x 16 f32", plain, ours, arguments, 1e-4)
 

@@ -1,4 +1,4 @@
-"""Least squares and covariance on a million rows, in float64. The code is plain JAX, and `rewrite` is the one change."""
+"""Least squares and covariance on a million rows, in float64. It is plain JAX, and `rewrite` is the one change."""
 
 import jax
 import jax.numpy as jnp

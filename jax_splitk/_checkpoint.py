@@ -50,7 +50,7 @@ def _ask(policy: Callable[..., Any], eqn: JaxprEqn) -> Any:
 
 
 def _offload(eqn: JaxprEqn, verdict: ad_checkpoint.Offloadable) -> Split:
-    def space(kind: str) -> jax.memory.Space:
+    def space(kind: str) -> Any:
         return jax.memory.Space.Host if "host" in kind else jax.memory.Space.Device
 
     def compute_and_store(*operands: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -63,7 +63,9 @@ def native_plan(call: Call, operands: Mapping[str, Shaped], device: _cpu.Device)
     """The plan that the handler would pick on `device`. Raises a ValueError if the options cannot be honoured."""
     dtypes = _operand_types(call, operands, {}) | {"out": call.types.for_result(call.product)}
     views = call.layout.views
-    arrays = {role: _cpu.Array(dtype.name, views[role].shape, views[role].axes) for role, dtype in dtypes.items()}
+    arrays: dict[str, Any] = {
+        role: _cpu.Array(dtype.name, views[role].shape, views[role].axes) for role, dtype in dtypes.items()
+    }
     workspace_bytes = call.workspace_bytes if call.product.kind == "gemm" else 0
     return _cpu.plan(_cpu.Call(call.product.kind, **arrays, **_options(call)), device, workspace_bytes)
 

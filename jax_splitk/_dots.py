@@ -75,7 +75,8 @@ def einsum(subscripts: Any, /, *operands: Any, config: Config | None = None, **k
     """`jax.numpy.einsum`, with each contraction on split-K kernels where they are faster.
 
     Takes all the keywords of `jax.numpy.einsum`, and its other form too, in which each operand is followed by a list of
-    its axes. With `batch_invariant`, three or more operands are contracted in a fixed order unless `optimize` is a path.
+    its axes. With `batch_invariant`, three or more operands are contracted in a fixed order, unless `optimize` gives
+    a path.
     """
     if check_config(config).batch_invariant and isinstance(keywords.get("optimize", True), bool | str):
         keywords["optimize"] = False  # The best order depends on the sizes.
@@ -92,7 +93,7 @@ def _einsum(*operands: Any, subscripts: str | tuple[Any, ...], **keywords: Any) 
         keywords["optimize"] = list(keywords["optimize"])
     if isinstance(subscripts, str):
         return jnp.einsum(subscripts, *operands, **keywords)
-    pairs = [item for pair in zip(operands, subscripts) for item in pair]
+    pairs = [item for pair in zip(operands, subscripts, strict=False) for item in pair]
     return jnp.einsum(*pairs, *subscripts[len(operands) :], **keywords)
 
 

@@ -16,10 +16,10 @@ I8, I32, E4M3, E5M2 = map(np.dtype, (jnp.int8, jnp.int32, jnp.float8_e4m3fn, jnp
 EIGHT_BIT = (I8, E4M3, E5M2)
 
 # The accumulator of each pair of operand types that has a kernel, as in docs/custom-calls.md.
-_ONE_WAY = {
+_ONE_WAY: dict[tuple[np.dtype, np.dtype], np.dtype] = {
     **dict.fromkeys([(F16, F16), (BF16, BF16), (F32, F32), (BF16, F32)], F32),
     **dict.fromkeys(itertools.product((BF16, F16), EIGHT_BIT), F32),
-    **dict.fromkeys(itertools.product((E4M3, E5M2), repeat=2), F32),
+    **dict.fromkeys(itertools.product((E4M3, E5M2), (E4M3, E5M2)), F32),
     (I8, I8): I32,
     (F64, F64): F64,
 }
@@ -93,22 +93,20 @@ def epilogue_type(preferred: np.dtype) -> np.dtype:
 def kernel_types(product: Product, operands: Mapping[str, Shaped], platform: str | None) -> KernelTypes:
     """Raises NoKernel. A pair of types with no kernel of its own is widened, exactly, to the cheapest that has one."""
     if product.kind == "reduce":
-        a = operands["a"].dtype
-        return KernelTypes(
-            (a if product.preferred == F32 and a in (F16, BF16) else product.preferred,), product.preferred
-        )
+        dtype = operands["a"].dtype
+        read_as_is = product.preferred == F32 and dtype in (F16, BF16)
+        return KernelTypes((dtype if read_as_is else product.preferred,), product.preferred)
 
     a, b = operands["a"].dtype, operands["b"].dtype
     missing = NoKernel(f"no kernel multiplies {a} by {b} to give {product.preferred}")
     if a not in _HOLDERS or b not in _HOLDERS:
         raise missing
-    if not is_float(product.preferred):
-        if a == b == I8 and jnp.issubdtype(product.preferred, jnp.integer) and product.preferred.itemsize <= 4:
-            if _algorithm(product) is None:
-                return KernelTypes((I8, I8), I32)
-        raise missing
-
     algorithm = _algorithm(product)
+    if not is_float(product.preferred):
+        fits_int32 = jnp.issubdtype(product.preferred, jnp.integer) and product.preferred.itemsize <= 4
+        if a == b == I8 and fits_int32 and algorithm is None:
+            return KernelTypes((I8, I8), I32)
+        raise missing
     if algorithm is not None:
         return _types_of_algorithm(algorithm, a, b, platform)
 

@@ -4,12 +4,13 @@ It caches their checks and makes eager calls fast. An ordinary inner jit would h
 `matmul(x.T, x)` would then copy `x`.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 
 source_info_util.register_exclusion(__file__.removesuffix("_jit.py"))  # Errors and reports point at the caller's line.
@@ -26,15 +27,16 @@ def call_inlined(
     distinct = {id(x): x.__jax_array__() if _is_wrapper(x) else x for x in operands}
     order = tuple(map(list(distinct).index, map(id, operands)))
     static = tuple((name, _hashable(name, value)) for name, value in options.items())
-    with jax.disable_jit(False) if jax.config.jax_disable_jit else contextlib.nullcontext():
-        result: jax.Array = jax_splitk(function, static, order, *distinct.values())
+    result: jax.Array = jax_splitk(function, static, order, *distinct.values())
     return result
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_WHILE_TRACING)
 def jax_splitk(function: Callable[..., jax.Array], options: Any, order: tuple[int, ...], *distinct: Any) -> jax.Array:
     """Its name is that of an eager call in a profile."""
-    return function(*(distinct[index] for index in order), **dict(options))
+    # With jit disabled, operands arrive as they were given.
+    arrays = [jnp.asarray(x) if isinstance(x, np.ndarray | np.generic | int | float | complex) else x for x in distinct]
+    return function(*(arrays[index] for index in order), **dict(options))
 
 
 def _is_wrapper(x: Any) -> bool:

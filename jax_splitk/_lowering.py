@@ -46,11 +46,12 @@ def _lower_for(
     module, result = ctx.module_context, ctx.avals_out[0]
     mode = _sharding.mode_of(ctx)
     origin_of = functools.partial(_origin, explicit=product.sharding is not None)
-    direct = absorb(product, product.by_role(values), product.by_role(ctx.avals_in), origin_of)
+    given: Sequence[Any] = ctx.avals_in
+    direct = absorb(product, product.by_role(values), product.by_role(given), origin_of)
     avals = _sharding.local_types(direct.product, direct.avals) if mode == "explicit" else direct.avals
     call = route(direct.product, avals, platform, direct.facts)
     if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
-        return _inline(ctx, lambda *arrays: _xla.compute(product, product.by_role(arrays)), values, ctx.avals_in)
+        return _inline(ctx, lambda *arrays: _xla.compute(product, product.by_role(arrays)), values, given)
 
     if not module.lowering_parameters.for_export and not call.empty:
         _native.require(platform)

@@ -15,6 +15,7 @@ from jax_splitk._config import Config, demands
 from jax_splitk._gemm import gemm
 from jax_splitk._primitive import product_p
 from jax_splitk._route import UNREDUCED, refusal, route
+from jax_splitk._tracing import avals_of
 
 _ARITHMETIC = (lax.add_p, lax.sub_p, lax.mul_p, lax.div_p, lax.reshape_p, lax.squeeze_p)
 
@@ -91,7 +92,7 @@ def makers_in(jaxpr: Jaxpr) -> dict[Var, JaxprEqn]:
 def plan_equation(eqn: JaxprEqn, makers: Mapping[Var, JaxprEqn], device: jax.Device | str | None) -> Plan:
     """Takes the same steps as lowering does."""
     product = eqn.params["product"]
-    avals = product.by_role(atom.aval for atom in eqn.invars)
+    avals = product.by_role(avals_of(*eqn.invars))
     for role, aval in avals.items():
         if not all(isinstance(size, int) for size in aval.shape):
             raise TypeError(f"a plan needs concrete sizes, but {role} has shape {aval.shape}")
@@ -150,6 +151,6 @@ def _origin(atom: Any, makers: Mapping[Var, JaxprEqn]) -> Origin:
     if eqn.primitive is lax.transpose_p:
         return Origin("transpose", inputs, eqn.params["permutation"])
     if eqn.primitive is lax.convert_element_type_p:
-        before = inputs[0].aval.dtype
-        return _origin(inputs[0], makers) if before == atom.aval.dtype else Origin("convert", inputs, before)
+        before, after = (aval.dtype for aval in avals_of(*inputs, atom))
+        return _origin(inputs[0], makers) if before == after else Origin("convert", inputs, before)
     return Origin("arithmetic", inputs) if eqn.primitive in _ARITHMETIC else Origin()

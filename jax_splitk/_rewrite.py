@@ -14,7 +14,7 @@ from jax_splitk._config import Config, check_config
 from jax_splitk._plan import Plan, makers_in, plan_equation
 from jax_splitk._primitive import product_p
 from jax_splitk._route import UNREDUCED
-from jax_splitk._tracing import trace_call
+from jax_splitk._tracing import avals_of, trace_call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -111,5 +111,5 @@ def _entries(jaxpr: Jaxpr, inside: str | None = None) -> Iterator[ReportEntry]:
 
 
 def _entry(eqn: JaxprEqn, plan: Plan) -> ReportEntry:
-    a, b, result = (atom.aval.str_short(short_dtypes=True) for atom in (*eqn.invars[:2], *eqn.outvars))
+    a, b, result = (aval.str_short(short_dtypes=True) for aval in avals_of(*eqn.invars[:2], *eqn.outvars))
     return ReportEntry(source_info_util.summarize(eqn.source_info), f"{a} x {b} -> {result}", plan)

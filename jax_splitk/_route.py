@@ -45,7 +45,9 @@ class Call:
     @property
     def workspace_bytes(self) -> Size:
         views = self.layout.views
-        sizes = [math.prod(views[role].shape) * dtype.itemsize for role, dtype in zip("ab", self.types.factors)]
+        sizes = [
+            math.prod(views[role].shape) * dtype.itemsize for role, dtype in zip("ab", self.types.factors, strict=True)
+        ]
         return _workspace.workspace_bytes(
             batch=self.layout.batch,
             m=self.layout.m,

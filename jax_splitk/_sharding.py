@@ -65,7 +65,7 @@ def over_explicit_mesh(
     specs = tuple(_spec(split, labels) for labels in product.labels.values())
 
     def function(*arrays: jax.Array) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(mesh):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             result = jax.shard_map(
                 _per_device(local, product, facts, avals, split),
                 in_specs=specs,
@@ -119,7 +119,7 @@ def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callabl
 
 def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     """JAX lowers without devices, but `custom_partitioning` wants some, only to rebuild a mesh of the right shape."""
-    module = ctx.module_context
+    module: Any = ctx.module_context
     context = module.axis_context
     if context.device_assignment is not None:
         return ctx

@@ -18,7 +18,7 @@ from jax_splitk._config import Config
 from jax_splitk._dtypes import BF16, F16, F32
 from jax_splitk._primitive import product_p
 from jax_splitk._product import Product, drop, explicit_sharding, fresh_labels
-from jax_splitk._tracing import Traced, trace
+from jax_splitk._tracing import Traced, avals_of, trace
 
 # Their jaxprs are not lowered as ordinary XLA programs, or only stand for something else.
 OPAQUE = frozenset({"pallas_call", "core_map", "mpmd_map", "custom_partitioning", "composite"})
@@ -50,11 +50,11 @@ def is_unreduced(*avals: Any) -> bool:
 def _product_of(dot: JaxprEqn, config: Config) -> Product:
     """The product that a `dot_general` equation computes."""
     (a_summed, b_summed), (a_batch, b_batch) = dot.params["dimension_numbers"]
+    lhs, rhs, result = avals_of(*dot.invars, *dot.outvars)
     labels = fresh_labels()
-    a = "".join(next(labels) for _ in dot.invars[0].aval.shape)
+    a = "".join(next(labels) for _ in range(lhs.ndim))
     shared = {j: a[i] for i, j in zip((*a_summed, *a_batch), (*b_summed, *b_batch), strict=True)}
-    b = "".join(shared.get(j) or next(labels) for j in range(dot.invars[1].aval.ndim))
-    result = dot.outvars[0].aval
+    b = "".join(shared.get(j) or next(labels) for j in range(rhs.ndim))
     return Product(
         inputs=(("a", a), ("b", b)),
         out="".join(a[i] for i in a_batch) + drop(a, b) + drop(b, a),
@@ -94,28 +94,32 @@ def _replace_dot(
     dot: JaxprEqn, config: Config, users: dict[Var, list[JaxprEqn | None]], folded: set[JaxprEqn]
 ) -> JaxprEqn:
     """Also takes over a transpose or a rounding of the result, which would be one more kernel after a custom call."""
-    product, avals = _product_of(dot, config), [atom.aval for atom in dot.invars]
+    product, avals = _product_of(dot, config), avals_of(*dot.invars)
     (result,) = dot.outvars
     if is_unreduced(*avals, result.aval):
         _route.check_unreduced(product)
         return dot
 
     while len(users[result]) == 1 and (user := users[result][0]) is not None and user.ctx == dot.ctx:
-        if user.primitive is lax.transpose_p:
-            product = product.with_result("".join(product.out[axis] for axis in user.params["permutation"]))
-        elif user.primitive is lax.convert_element_type_p and _is_rounding(result.aval, user.outvars[0].aval):
-            product = product.replace(dtype=user.outvars[0].aval.dtype, weak_type=user.outvars[0].aval.weak_type)
-        else:
+        longer = _followed_by(product, user)
+        if longer is None:
             break
         folded.add(user)
-        (result,) = user.outvars
+        product, (result,) = longer, user.outvars
     _route.check(product, product.by_role(avals))
     return dot.replace(primitive=product_p, params={"product": product}, outvars=[result])
 
 
-def _is_rounding(before: Any, after: Any) -> bool:
-    narrows = before.dtype == F32 and after.dtype in (F16, BF16)
-    return (narrows or before.dtype == after.dtype) and before.sharding == after.sharding
+def _followed_by(product: Product, eqn: JaxprEqn) -> Product | None:
+    """One product that also does what `eqn` does to its result, if there is one."""
+    if eqn.primitive is lax.transpose_p:
+        return product.with_result("".join(product.out[axis] for axis in eqn.params["permutation"]))
+    if eqn.primitive is lax.convert_element_type_p:
+        before, after = avals_of(*eqn.invars, *eqn.outvars)
+        rounds = before.dtype == F32 and after.dtype in (F16, BF16)
+        if (rounds or before.dtype == after.dtype) and before.sharding == after.sharding:
+            return product.replace(dtype=after.dtype, weak_type=after.weak_type)
+    return None
 
 
 def _replace_inside(eqn: JaxprEqn, config: Config) -> JaxprEqn:

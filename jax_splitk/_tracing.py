@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 
@@ -41,46 +42,58 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Traced:
 
 def trace_call(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     """Traces `fun(*args, **kwargs)` on copies. Finishing it applies to the originals what it did to NNX variables."""
+    name = getattr(fun, "__name__", type(fun).__name__)
     if inspect.ismethod(fun):
-        fun, args = fun.__func__, (fun.__self__, *args)
+        args = (fun.__self__, *args)
+        fun = fun.__func__
     leaves, tree = jax.tree.flatten((fun, args, kwargs), is_leaf=_is_nnx)
     nodes = {index: leaf for index, leaf in enumerate(leaves) if _is_nnx(leaf)}
-    nnx = sys.modules.get("flax.nnx") if nodes else None
-    graph, state = nnx.split(nodes) if nnx else (None, None)
+    nnx: Any = sys.modules.get("flax.nnx")
+    graph, state = nnx.split(nodes) if nodes else (None, None)
 
     def call(plain: list[Any], state: Any) -> tuple[Any, Any]:
-        copies = nnx.merge(graph, state) if nnx else {}
-        before = nnx and _variables(nnx, copies)
-        given = [copies.get(index, leaf) for index, leaf in enumerate(plain)]
-        fun, args, kwargs = everything = tree.unflatten(given)
+        copies = nnx.merge(graph, state) if nodes else {}
+        fun, args, kwargs = given = jax.tree.unflatten(tree, [copies.get(i, leaf) for i, leaf in enumerate(plain)])
+        before = _Snapshot(given)
+        values = {path: _Snapshot(jax.tree.leaves(variable)) for path, variable in _variables(copies).items()}
         result = fun(*args, **kwargs)
 
-        after, tree_after = jax.tree.flatten(everything, is_leaf=_is_nnx)
-        if tree_after != tree or not _identical(given, after):
+        if not before.matches(given):
+            raise TypeError(f"{name} changes one of its arguments in place, which would be lost. Return the change")
+        if nodes and nnx.graphdef(copies) != graph:
             raise TypeError(
-                f"{_name(fun)} changes one of its arguments in place, which would be lost. Return the change"
+                f"{name} adds or changes an attribute of an NNX object, which would be lost. Only the values of its "
+                "existing variables can be updated"
             )
-        if not nnx:
-            return result, None
-        if nnx.graphdef(copies) != graph:
-            raise TypeError(
-                f"{_name(fun)} adds or changes an attribute of an NNX object, which would be lost. Only the values of "
-                "its existing variables can be updated"
-            )
-        assert before is not None
-        changed = [path for path, values in _variables(nnx, copies).items() if not _identical(values, before[path])]
-        flat = dict(nnx.to_flat_state(nnx.state(copies)))
-        return result, nnx.from_flat_state({path: flat[path] for path in changed})
+        return result, {
+            path: x for path, x in _variables(copies).items() if not values[path].matches(jax.tree.leaves(x))
+        }
 
     traced = trace(call, [None if index in nodes else leaf for index, leaf in enumerate(leaves)], state)
 
     def finish(results: Sequence[Any]) -> Any:
         result, updates = traced.finish(results)
-        if nnx and updates:
-            nnx.update(nodes, updates)
+        if updates:
+            nnx.update(nodes, nnx.from_flat_state(updates))
         return result
 
     return dataclasses.replace(traced, finish=finish)
+
+
+def avals_of(*atoms: Any) -> list[ShapedArray]:
+    """The types of a jaxpr's variables and literals."""
+    return [atom.aval for atom in atoms]
+
+
+class _Snapshot:
+    """A pytree's structure and the identities of its leaves, to tell later whether it was changed in place."""
+
+    def __init__(self, tree: Any) -> None:
+        self._leaves, structure = jax.tree.flatten(tree, is_leaf=_guards_itself)
+        self._key: Any = structure, list(map(id, self._leaves))
+
+    def matches(self, tree: Any) -> bool:
+        return bool(self._key == _Snapshot(tree)._key)
 
 
 def _extract_arrays(
@@ -93,7 +106,7 @@ def _extract_arrays(
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         new = dict(zip(places, arrays, strict=True))
-        return structure.unflatten([new.get(index, leaf) for index, leaf in enumerate(rest)])
+        return jax.tree.unflatten(structure, [new.get(index, leaf) for index, leaf in enumerate(rest)])
 
     return list(found.values()), rebuild
 
@@ -111,13 +124,13 @@ def _is_nnx(x: Any) -> bool:
     return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _variables(nnx: Any, nodes: Any) -> dict[Any, list[Any]]:
-    return {path: jax.tree.leaves(variable) for path, variable in nnx.to_flat_state(nnx.state(nodes))}
+def _guards_itself(x: Any) -> bool:
+    """NNX objects are checked separately. Equinox's State cannot be looked at once its update has been returned."""
+    equinox = sys.modules.get("equinox.nn")
+    return _is_nnx(x) or (equinox is not None and isinstance(x, equinox.State))
 
 
-def _identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
-
-
-def _name(fun: Callable[..., Any]) -> str:
-    return getattr(fun, "__name__", type(fun).__name__)
+def _variables(nodes: dict[int, Any]) -> dict[Any, Any]:
+    """The variables of NNX objects, by path."""
+    nnx: Any = sys.modules.get("flax.nnx")
+    return dict(nnx.to_flat_state(nnx.state(nodes))) if nodes else {}

@@ -175,6 +175,17 @@ def test_equinox():
         assert_close(run(lambda x: rewrite(model)(x), x[0]), reference(lambda x: model(x), x[0]))
 
 
+def test_equinox_state():
+    eqx = pytest.importorskip("equinox")
+    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(6, "batch", mode="batch")
+
+    def forward(layer, state, x):
+        return jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x @ W, state)
+
+    ours = jax.tree.leaves(rewrite(forward)(layer, state, X))
+    assert_close(ours, jax.tree.leaves(reference(lambda state: forward(layer, state, jnp.asarray(X)), state)))
+
+
 @pytest.fixture
 def nnx():
     return pytest.importorskip("flax.nnx")
@@ -212,10 +223,20 @@ def test_nnx_updates_are_kept(nnx, style):
     assert ours.layers[1].mean[...].any()
 
 
+def test_an_nnx_variable_given_twice_is_one_variable(nnx):
+    def function(first, second, x):
+        first[...] += x @ W
+        second[...] *= 2
+
+    total = nnx.Variable(jnp.ones((3, 6)))
+    rewrite(function)(total, total, X)
+    assert_equal(total[...], 2 * (X @ W + 1))
+
+
 def test_nnx_changes_that_cannot_be_kept_raise(nnx):
     model = nnx.BatchNorm(6, rngs=nnx.Rngs(0))
     with pytest.raises(TypeError, match="attribute of an NNX object"):
-        rewrite(lambda model, x: model.sow(nnx.Intermediate, "seen", x))(model, X)
+        rewrite(lambda model, x: setattr(model, "seen", nnx.Intermediate(x)))(model, X)
     with pytest.raises(Exception, match="trace level"):
         rewrite(lambda x: model(x))(X)
     assert not model.mean[...].any()

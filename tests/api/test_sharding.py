@@ -142,13 +142,12 @@ def test_a_block_of_a_gram_matrix_is_not_symmetric(mesh):
 
 
 @pytest.mark.parametrize("k", [255, 253, 2])
-def test_sizes_that_do_not_divide_evenly(k):
+@pytest.mark.parametrize("specs", [(P(None, XY), P(XY)), (P("x", "y"), P("y"))])
+def test_sizes_that_do_not_divide_evenly(k, specs):
     def uneven(matmul, a, b):
-        a, b = (lax.with_sharding_constraint(x + 1, spec) for x, spec in ((a[:7, :k], first), (b[:k], second)))
-        return matmul(a, b)
+        return matmul(*lax.with_sharding_constraint((a[:7, :k] + 1, b[:k] + 1), specs))
 
-    for first, second in [(P(None, XY), P(XY)), (P("x", "y"), P("y"))]:
-        compare(functools.partial(uneven, matmul), functools.partial(uneven, jnp.matmul), AUTO, (A, B), (P(), P()))
+    compare(functools.partial(uneven, matmul), functools.partial(uneven, jnp.matmul), AUTO, (A, B), (P(), P()))
 
 
 @pytest.mark.parametrize(
@@ -159,8 +158,9 @@ def test_sizes_that_do_not_divide_evenly(k):
         (MIXED, (P("x", "y"), P("y"))),
         (Mesh(DEVICES[[2, 0, 3, 1]].reshape(2, 2), XY), (P("x", "y"), P("y"))),
         (Mesh(DEVICES[2:], ("x",)), (P(None, "x"), P("x"))),
+        (Mesh(DEVICES[:1], ("x",), axis_types=(AxisType.Explicit,)), (P("x"), P())),
     ],
-    ids=["auto", "explicit", "mixed", "permuted", "part"],
+    ids=["auto", "explicit", "mixed", "permuted", "part", "one device"],
 )
 def test_other_meshes_and_no_context(mesh, specs):
     compare(matmul, jnp.matmul, mesh, (A, B), specs, in_context=False)
@@ -281,7 +281,11 @@ def test_two_processes():
         import jax_splitk as sk
 
         jax.config.update("jax_num_cpu_devices", 2)
-        jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate")
+        _, address, rank = sys.argv
+        jax.distributed.initialize(
+            address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+        )
+        config = sk.Config(slices=2)
         a, b = (np.random.default_rng(0).integers(-3, 4, shape).astype("f") for shape in ((8, 512), (512, 6)))
         for kind, out in ((AxisType.Auto, None), (AxisType.Explicit, P("y"))):
             mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(kind, kind))
@@ -290,7 +294,7 @@ def test_two_processes():
                     jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
                     for x, spec in ((a, P("y", "x")), (b, P("x")))
                 ]
-                function = lambda a, b: sk.gemm(a, b, bias=np.ones(6, "f"), out_sharding=out, config=sk.Config(slices=2))
+                function = lambda a, b: sk.gemm(a, b, bias=np.ones(6, "f"), out_sharding=out, config=config)
                 program = jax.jit(function).lower(*args).compile()
                 assert "jax_splitk_gemm" in program.as_text() and "all-gather" not in program.as_text()
                 for shard in program(*args).addressable_shards:
