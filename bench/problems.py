@@ -4,7 +4,8 @@ import math
 import random
 
 from bench.shapes import DTYPE_NAMES, Shape
-from jax_splitk import _cpu
+from jax_splitk import Config, _cpu
+from jax_splitk._workspace import workspace_bytes
 
 PLAN_FIELDS = (
     *("kernel", "swap", "tile_rows", "tile_cols", "mirror", "slices", "runs", "cluster", "workspace"),
@@ -33,7 +34,10 @@ def call_of(shape: Shape, addresses: tuple[int, int, int] = (0, 0, 0), batch_inv
 
 
 def workspace_bytes_of(shape: Shape) -> int:
-    return min(64 << 20, max((8 << 20) - 4096, shape.nbytes // 11))
+    """What XLA would set aside."""
+    sizes = {"batch": shape.batch, "m": shape.m, "n": shape.n, "k": shape.k}
+    accumulator = 8 if shape.a == "f64" else 4
+    return int(workspace_bytes(**sizes, accumulator_bytes=accumulator, operand_bytes=shape.nbytes, config=Config()))
 
 
 def random_shapes(count: int, seed: int) -> list[Shape]:
@@ -48,7 +52,7 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
         batch = 1 if rng.random() < 0.8 else size(2, 200)
         precision = "default"
         if group in ("decode", "mixed"):
-            m, n, k = rng.choice([size(1, 32), size(8, 256, 8)]), size(64, 16384, 64), size(512, 32768, 256)
+            m, n, k = rng.choice([size(1, 32), size(8, 256, 8), size(1, 1024)]), size(64, 16384, 64), size(512, 32768, 256)
             layout = rng.choice(["NN", "NN", "NT"])
             pairs = [("bf16", "i8"), ("bf16", "f8"), ("f8", "f8"), ("i8", "i8"), ("bf16", "f32"), ("f32", "bf16")]
             a, b = rng.choice(pairs) if group == "mixed" else ("bf16", "bf16")

@@ -1,7 +1,8 @@
-// Reads a stage into the registers that mma.sync takes, in any layout and at any alignment.
+// Reads a stage into the registers that mma.sync takes, in any layout and at any alignment. Shared memory takes about
+// one load instruction in two cycles, however narrow, so each reader uses the widest loads that its layout allows.
 //
-// The unit is a strip: 8 rows by 16 of K, of which lane 4g + t holds four values of row g. A fragment of A is two
-// strips and one of B is one, and a load takes kDepth of them along K. Every layout gives the same lane the same values, so the layout never changes a bit.
+// The unit is a strip: 8 rows by 16 of K, of which lane 4g + t holds k = 2t, 2t + 1, 2t + 8 and 2t + 9 of row g. A fragment of A is two
+// strips and one of B is one, and a load takes kDepth of them along K. Every layout puts the same k in the same place, so none changes a bit.
 #pragma once
 
 #include <cstdint>
@@ -21,11 +22,11 @@ class Cursor {
  protected:
   SPLITK_DEVICE Cursor(const StagedParams& p, Role role, const Block& block) : source_(p.sources[role]) {
     const Role part = block.diagonal ? kA : role;
-    offset_ = block.diagonal ? p.sources[kA].offset : source_.offset;
+    origin_ = block.diagonal ? p.sources[kA].offset : source_.offset;
     pitch_ = Keep(block.diagonal ? p.sources[kA].pitch : source_.pitch);
     if (!source_.aligned) {
       const char* first = RowAddress(source_, p.to.batch, part, block.entry, role == kA ? block.row : block.col);
-      offset_ += reinterpret_cast<uintptr_t>(first) % 16;
+      origin_ += reinterpret_cast<uintptr_t>(first) % 16;
     }
   }
 
@@ -34,7 +35,7 @@ class Cursor {
   SPLITK_DEVICE void Place(int row, int k) {
     const int size = SizeOf(source_.dtype);
     k_bytes_ = Keep(k_outer() ? pitch_ : size);
-    offset_ = Keep(offset_ + row * (k_outer() ? size : pitch_) + k * k_bytes_);
+    offset_ = Keep(origin_ + row * (k_outer() ? size : pitch_) + k * k_bytes_);
   }
 
   SPLITK_DEVICE int At(int stage, int k) const { return stage + offset_ + k * k_bytes_; }
@@ -52,12 +53,12 @@ class Cursor {
   }
 
   const StagedSource& source_;
-  int offset_, pitch_, k_bytes_;
+  int origin_, offset_, pitch_, k_bytes_;
 };
 
-// f16 or bf16. A lane holds k = 2t, 2t + 1 in one register and 2t + 8, 2t + 9 in the next.
+// f16 or bf16, two to a register.
 template <Role kRole>
-class HalfReader : Cursor {
+class HalfReader : protected Cursor {
  public:
   SPLITK_DEVICE HalfReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
     if (!source_.aligned) {
@@ -107,17 +108,26 @@ class HalfReader : Cursor {
   }
 };
 
-// int8 or fp8. A lane holds k = 2t, 2t + 1, 2t + 8, 2t + 9 in the bytes of one register.
-template <Role kRole>
+// int8 or fp8, four to a register.
+template <Role kRole, bool kMayPermute>
 class ByteReader : Cursor {
  public:
   SPLITK_DEVICE ByteReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
-    interleaved() ? Place(row + Lane() / 16 * 16, Lane() % 16) : Place(row + Lane() / 4, Lane() % 4 * 2);
+    if (source_.permuted) {
+      Place(row + Lane() % 16, Lane() / 16 * 16);
+    } else if (interleaved()) {
+      Place(row + Lane() / 16 * 16, Lane() % 16);
+    } else {
+      Place(row + Lane() / 4, Lane() % 4 * 2);
+    }
   }
 
   template <int kDepth, int kStrips>
   SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips], int stage, int k) const {
     const int at = At(stage, k);
+    if constexpr (kMayPermute) {
+      if (source_.permuted) return LoadPermuted(r, at);
+    }
     if constexpr (kRole == kA) {
       if (interleaved()) {
 #pragma unroll
@@ -165,6 +175,23 @@ class ByteReader : Cursor {
  private:
   SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.aligned; }
 
+  // Gives a lane k = 4t to 4t + 3 instead, which is right if the other operand is read in the same way.
+  template <int kDepth, int kStrips>
+  SPLITK_DEVICE void LoadPermuted(uint32_t (&r)[kDepth][kStrips], int at) const {
+#pragma unroll
+    for (int i = 0; i < CeilDiv(kDepth, 2) * CeilDiv(kStrips, 2); ++i) {
+      const int d = i / CeilDiv(kStrips, 2) * 2, s = i % CeilDiv(kStrips, 2) * 2;
+      // Where there is no second strip or step, its lanes point at the first one's lines.
+      const int back = (kStrips == 1 ? (Lane() & 8) * pitch_ : 0) + (kDepth == 1 ? Lane() & 16 : 0);
+      uint32_t m[4];
+      ptx::LoadMatrices<false>(ptx::SharedAddress(shared_memory) + at + s * 8 * pitch_ + d * 16 - back, m[0], m[1], m[2], m[3]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (d + j / 2 < kDepth && s + j % 2 < kStrips) r[d + j / 2][s + j % 2] = m[j];
+      }
+    }
+  }
+
   // A transposing load of 16-bit elements gives a lane two neighbouring rows, which become its two strips.
   template <int kStrips>
   SPLITK_DEVICE void LoadInterleaved(uint32_t (&r)[kStrips], int at) const {
@@ -200,35 +227,78 @@ class ByteReader : Cursor {
   }
 };
 
-// f32 (or bf16, widened) and f64. A lane holds k = t, t + 4, and so on.
-template <class T>
-class WideReader : Cursor {
+// f32, or bf16 widened to it.
+template <Role kRole>
+class FloatReader : HalfReader<kRole> {
+  using Cursor::At, Cursor::k_outer, Cursor::pitch_, Cursor::Place, Cursor::source_;
+
  public:
-  SPLITK_DEVICE WideReader(const StagedParams& p, Role role, const Block& block, int row) : Cursor(p, role, block) {
+  SPLITK_DEVICE FloatReader(const StagedParams& p, const Block& block, int row) : HalfReader<kRole>(p, block, row) {
+    if (source_.dtype == DType::kF32) Place(row + (Lane() / 4 << interleaved()), Lane() % 4 * 2);
+  }
+
+  template <int kDepth, int kStrips>
+  SPLITK_DEVICE void Load(float (&r)[kDepth][kStrips][4], int stage, int k) const {
+    // Visits each pair of neighbours along K, with the first one's k.
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kDepth * kStrips * 2; ++i) visit(i / 2 / kStrips, i / 2 % kStrips, i % 2, i / 2 / kStrips * 16 + i % 2 * 8);
+    };
+    const auto set = [&](int d, int s, int pair, float x, float y) { r[d][s][2 * pair] = x, r[d][s][2 * pair + 1] = y; };
+    const int at = At(stage, k);
+    if (source_.dtype == DType::kBF16) {
+      uint32_t bits[kDepth][kStrips][2];
+      HalfReader<kRole>::Load(bits, stage, k);
+      for_each([&](int d, int s, int pair, int) {
+        set(d, s, pair, __uint_as_float(bits[d][s][pair] << 16), __uint_as_float(bits[d][s][pair] & 0xffff0000u));
+      });
+    } else if (interleaved()) {
+      for_each([&](int d, int s, int pair, int dk) {
+        if (s % 2 != 0) return;
+        const float2 x = Read<float2>(at + dk * pitch_ + s * 32), y = Read<float2>(at + (dk + 1) * pitch_ + s * 32);
+        set(d, s, pair, x.x, y.x);
+        set(d, (s + 1) % kStrips, pair, x.y, y.y);
+      });
+    } else if (source_.aligned && !k_outer()) {
+      for_each([&](int d, int s, int pair, int dk) {
+        const float2 x = Read<float2>(at + s * 8 * pitch_ + dk * 4);
+        set(d, s, pair, x.x, x.y);
+      });
+    } else {
+      this->template WithElements<float>(at, [&](auto element) {
+        for_each([&](int d, int s, int pair, int dk) { set(d, s, pair, element(s, dk), element(s, dk + 1)); });
+      });
+    }
+  }
+
+  template <int kDepth, int kStrips>
+  SPLITK_DEVICE void Round(float (&r)[kDepth][kStrips][4]) const {
+    if (source_.rounded) return;
+#pragma unroll
+    for (int i = 0; i < kDepth * kStrips * 4; ++i) {
+      float& value = r[i / 4 / kStrips][i / 4 % kStrips][i % 4];
+      value = ptx::RoundToTf32(value);
+    }
+  }
+
+ private:
+  // One load takes two neighbouring rows, which become a lane's two strips.
+  SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.aligned; }
+};
+
+// f64, whose instruction is 4 deep: a lane holds k = t, t + 4, and so on.
+class DoubleReader : Cursor {
+ public:
+  SPLITK_DEVICE DoubleReader(const StagedParams& p, Role role, const Block& block, int row) : Cursor(p, role, block) {
     Place(row + Lane() / 4, Lane() % 4);
   }
 
   template <int kStrips, int kValues>
-  SPLITK_DEVICE void Load(T (&r)[kStrips][kValues], int stage, int k) const {
-    const auto load = [&](auto element) {
+  SPLITK_DEVICE void Load(double (&r)[kStrips][kValues], int stage, int k) const {
+    WithElements<double>(At(stage, k), [&](auto element) {
 #pragma unroll
       for (int i = 0; i < kStrips * kValues; ++i) r[i % kStrips][i / kStrips] = element(i % kStrips, i / kStrips * 4);
-    };
-    if constexpr (std::is_same_v<T, float>) {
-      if (source_.dtype == DType::kBF16) {
-        return WithElements<uint16_t>(At(stage, k), [&](auto bits) {
-          load([&](int strip, int dk) { return FromBF16(bits(strip, dk)); });
-        });
-      }
-    }
-    WithElements<T>(At(stage, k), load);
-  }
-
-  template <int kStrips, int kValues>
-  SPLITK_DEVICE void Round(float (&r)[kStrips][kValues]) const {
-    if (source_.rounded) return;
-#pragma unroll
-    for (int i = 0; i < kStrips * kValues; ++i) r[i / kValues][i % kValues] = ptx::RoundToTf32(r[i / kValues][i % kValues]);
+    });
   }
 };
 

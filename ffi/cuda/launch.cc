@@ -116,7 +116,7 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
                             layout.aligned,
                             layout.flat,
                             layout.read_once,
-                            layout.rounded};
+                            layout.rounded, layout.permuted};
   }
   const auto along = [&](int tile, int warp) { return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp); };
   params.stage_k = plan.stage_k;
@@ -152,7 +152,7 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
 
   const auto start = [&](const void* kernel, auto&& params) {
     const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
-    params.schedule = {plan.tile_rows, plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal,
+    params.schedule = {plan.tile_rows, plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal, g.in_order,
                        Partition(p.k, plan.slices, plan.runs), order};
     params.inbox = {Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
                     plan.k_warps, g.inbox_offset, g.exit, g.inbox_overlaps};

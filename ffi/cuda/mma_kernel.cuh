@@ -23,8 +23,9 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
   for (int i = 0; i < kCount; ++i) copy[i] = sums[i / 4][i % 4];
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
-    const int m = block.row + row + i / 4 / kCols * kFragmentRows + i / 2 % 2 * 8 + Lane() / 4;
-    const int n = block.col + col + i / 4 % kCols * kFragmentCols + Lane() % 4 * 2 + i % 2;
+    const QuadPlace place(p.to, block.row + row + i / 4 / kCols * kFragmentRows,
+                          block.col + col + i / 4 % kCols * kFragmentCols, Lane());
+    const int m = place.row + i / 2 % 2 * place.row_step, n = place.col + i % 2;
     if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
     const StagedSource &a = p.sources[kA], &b = p.sources[kB];
     const char* const a_row = RowAddress(a, p.to.batch, kA, block.entry, m);

@@ -17,7 +17,7 @@ struct Schedule {
   int tile_rows, tile_cols;
   int k;
   int stages, stage_bytes;
-  bool share_diagonal;
+  bool share_diagonal, in_order;
   Partition partition;
   TileOrder order;
 };
@@ -78,7 +78,7 @@ struct StagedSource {
   Boxes boxes;
   DType dtype;
   Copy copy;
-  bool k_outer, aligned, flat, read_once, rounded;
+  bool k_outer, aligned, flat, read_once, rounded, permuted;
 };
 
 struct StagedParams {

@@ -3,6 +3,9 @@
 // The first four warps take turns at whole stages: one warp takes longer to start a small stage than memory takes to
 // deliver it. Each makes its first stage's barrier itself and has that stage on the way before the block's first
 // barrier. The computing warps, which have nothing else to do yet, make all the other barriers.
+//
+// Stages that start together also land together, which would keep the computing warps idle for the whole first lap. So
+// large stages start in order: on that lap, each warp hands a baton to the next.
 #pragma once
 
 #include "ffi/cuda/inbox.cuh"
@@ -20,14 +23,20 @@ SPLITK_DEVICE void Produce(const Schedule& schedule, const Inbox<Acc>& inbox, Ri
     ptx::FenceBarrierInit();
   }
   __syncwarp();
+  const auto join = [&] {
+    ptx::SyncBlock();
+    inbox.Announce();
+  };
+  if (schedule.in_order && warp > 0) {
+    join();
+    if (warp > 1) ptx::WaitForBaton(warp);
+  }
   int index = warp < turn ? warp : count;
 #pragma unroll 1
   for (bool first = true;; first = false) {
     if (index < count) load(index);
-    if (first) {
-      ptx::SyncBlock();
-      inbox.Announce();
-    }
+    if (first && (!schedule.in_order || warp == 0)) join();
+    if (first && schedule.in_order) warp > 0 ? ptx::PassBaton(warp + 1) : ptx::WaitForBaton(kLoadWarps);
     if ((index += turn) >= count) break;
     ring.Advance(turn);
     ring.WaitUntilEmpty();

@@ -39,8 +39,8 @@ class HalfMath {
     }
   }
 
-  std::conditional_t<kByteA, ByteReader<kA>, HalfReader<kA>> a_;
-  std::conditional_t<kByteB, ByteReader<kB>, HalfReader<kB>> b_;
+  std::conditional_t<kByteA, ByteReader<kA, kByteB>, HalfReader<kA>> a_;
+  std::conditional_t<kByteB, ByteReader<kB, true>, HalfReader<kB>> b_;
 };
 
 template <int kRows, int kCols, int kDepth>
@@ -63,46 +63,45 @@ class Int8Math {
   }
 
  private:
-  ByteReader<kA> a_;
-  ByteReader<kB> b_;
+  ByteReader<kA, true> a_;
+  ByteReader<kB, true> b_;
 };
 
-template <class T>
-class WideMath {
+class FloatMath {
  public:
-  using Acc = T;
+  using Acc = float;
 
-  SPLITK_DEVICE WideMath(const StagedParams& p, const Block& block, int row, int col)
-      : a_(p, kA, block, row), b_(p, kB, block, col) {}
+  SPLITK_DEVICE FloatMath(const StagedParams& p, const Block& block, int row, int col)
+      : a_(p, block, row), b_(p, block, col) {}
 
  protected:
-  WideReader<T> a_, b_;
+  // d += the product of strips a[0] and a[1] with strip b.
+  static SPLITK_DEVICE void Multiply(float (&d)[4], const float (*a)[4], const float (&b)[4]) {
+    const auto bits = [](float x) { return __float_as_uint(x); };
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      ptx::MmaTf32(d, bits(a[0][i]), bits(a[1][i]), bits(a[0][i + 1]), bits(a[1][i + 1]), bits(b[i]), bits(b[i + 1]));
+    }
+  }
+
+  FloatReader<kA> a_;
+  FloatReader<kB> b_;
 };
 
-// d += the product of strips `a` and `a + 1` with strip `b`, over the 16 of K that values `v` to `v + 3` cover.
-template <int kValues>
-SPLITK_DEVICE void MultiplyTf32(float (&d)[4], const float (*a)[kValues], const float (&b)[kValues], int v) {
-  const auto bits = [](float x) { return __float_as_uint(x); };
-#pragma unroll
-  for (int i = v; i < v + 4; i += 2) {
-    ptx::MmaTf32(d, bits(a[0][i]), bits(a[1][i]), bits(a[0][i + 1]), bits(a[1][i + 1]), bits(b[i]), bits(b[i + 1]));
-  }
-}
-
 template <int kRows, int kCols, int kDepth>
-struct Tf32Math : WideMath<float> {
-  using WideMath::WideMath;
+struct Tf32Math : FloatMath {
+  using FloatMath::FloatMath;
 
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
-    float a[kRows * 2][4 * kDepth], b[kCols][4 * kDepth];
+    float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
     b_.Load(b, stage, k);
     a_.Load(a, stage, k);
     b_.Round(b);
     a_.Round(a);
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
-      const int f = n % (kRows * kCols);
-      MultiplyTf32(sums[f], a + f / kCols * 2, b[f % kCols], n / (kRows * kCols) * 4);
+      const int d = n / (kRows * kCols), f = n % (kRows * kCols);
+      Multiply(sums[f], a[d] + f / kCols * 2, b[d][f % kCols]);
     }
   }
 };
@@ -113,11 +112,11 @@ struct Tf32Math : WideMath<float> {
 //  - Each step's result is added outside the tensor core, which would truncate.
 // Inf, NaN and numbers that round up to Inf all make a sum that is not finite, and the kernel then redoes it.
 template <int kRows, int kCols, int kDepth>
-struct Tf32x3Math : WideMath<float> {
-  using WideMath::WideMath;
+struct Tf32x3Math : FloatMath {
+  using FloatMath::FloatMath;
   static constexpr float kScale = 0x1p13f;
 
-  static SPLITK_DEVICE void Split(const float* x, float (&high)[4], float (&low)[4]) {
+  static SPLITK_DEVICE void Split(const float (&x)[4], float (&high)[4], float (&low)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       high[i] = ptx::RoundToTf32(x[i]);
@@ -126,24 +125,24 @@ struct Tf32x3Math : WideMath<float> {
   }
 
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
-    float a[kRows * 2][4 * kDepth], b[kCols][4 * kDepth];
+    float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
     a_.Load(a, stage, k);
     b_.Load(b, stage, k);
 #pragma unroll
-    for (int v = 0; v < 4 * kDepth; v += 4) {
+    for (int d = 0; d < kDepth; ++d) {
       float a_high[kRows * 2][4], a_low[kRows * 2][4];
 #pragma unroll
-      for (int i = 0; i < kRows * 2; ++i) Split(a[i] + v, a_high[i], a_low[i]);
+      for (int i = 0; i < kRows * 2; ++i) Split(a[d][i], a_high[i], a_low[i]);
 #pragma unroll
       for (int j = 0; j < kCols; ++j) {
         float b_high[4], b_low[4];
-        Split(b[j] + v, b_high, b_low);
+        Split(b[d][j], b_high, b_low);
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           float first[4] = {}, second[4] = {}, main[4] = {};
-          MultiplyTf32(first, a_low + 2 * i, b_high, 0);
-          MultiplyTf32(second, a_high + 2 * i, b_low, 0);
-          MultiplyTf32(main, a_high + 2 * i, b_high, 0);
+          Multiply(first, a_low + 2 * i, b_high);
+          Multiply(second, a_high + 2 * i, b_low);
+          Multiply(main, a_high + 2 * i, b_high);
 #pragma unroll
           for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kScale, main[e]);
         }
@@ -153,10 +152,16 @@ struct Tf32x3Math : WideMath<float> {
 };
 
 template <int kRows, int kCols, int kDepth>
-struct DoubleMath : WideMath<double> {
-  using WideMath::WideMath;
+class DoubleMath {
+  DoubleReader a_, b_;
   // A large tile has the registers for one instruction's depth at a time.
   static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 2 ? 2 : 4;
+
+ public:
+  using Acc = double;
+
+  SPLITK_DEVICE DoubleMath(const StagedParams& p, const Block& block, int row, int col)
+      : a_(p, kA, block, row), b_(p, kB, block, col) {}
 
   SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], int stage, int k) const {
 #pragma unroll 1

@@ -171,15 +171,20 @@ class Lister {
     for (int resident = 1; resident <= ResidentByRegisters(p_, plan); resident *= 2) {
       if (resident > 1 && blocks <= ClusterCapacity(device_, cluster, resident / 2) * cluster) break;
       const int shared_bytes = (device_.shared_bytes + kReservedBytes) / resident - kReservedBytes;
-      plan.stage_k = StageDepth(plan, shared_bytes);
-      Geometry geometry = GeometryOf(p_, plan);
-      FitStages(p_, shared_bytes, plan, geometry);
-      if (geometry.shared_bytes <= shared_bytes) Keep(plan, geometry);
+      // Deep stages have less overhead, and shallow ones overlap better at the start and the end.
+      const int deep = StageDepth(plan, shared_bytes / 5, 2), shallow = StageDepth(plan, shared_bytes / 10, 4);
+      for (int depth : {deep, shallow}) {
+        plan.stage_k = depth;
+        Geometry geometry = GeometryOf(p_, plan);
+        FitStages(p_, shared_bytes, plan, geometry);
+        if (geometry.shared_bytes <= shared_bytes) Keep(plan, geometry);
+        if (shallow == deep) break;
+      }
     }
   }
 
-  // A stage is a whole number of the warps' turns along K, and about a fifth of the shared memory at most.
-  int StageDepth(const Plan& plan, int shared_bytes) const {
+  // A stage is a whole number of the warps' turns along K, and if possible at most `most_bytes` and one of `parts` of a slice.
+  int StageDepth(const Plan& plan, int most_bytes, int parts) const {
     if (plan.kernel == Kernel::kWgmma) return kUnit;
     const int64_t a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * SizeOf(p_.a.dtype);
     const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
@@ -190,7 +195,7 @@ class Lister {
     };
     const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
     const int64_t bytes = padded(p_.a, a_bytes, plan.tile_rows) + (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols));
-    while (2 * depth * bytes <= shared_bytes / 5 && 4 * depth <= slice_k) depth *= 2;
+    while (2 * depth * bytes <= most_bytes && 2 * depth <= slice_k / parts) depth *= 2;
     return depth;
   }
 

@@ -2,42 +2,203 @@
 
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
 
 #include "ffi/partition.h"
 #include "ffi/planner/tiles.h"
 
 namespace splitk {
+namespace {
 
-double EstimateMicroseconds(const Problem& p, const Device& device, const Plan& plan, const Geometry& g,
-                            const Costs& c) {
-  const double blocks = double(g.blocks) * plan.slices;
-  const double ra = std::min<double>(p.m, plan.tile_rows) * SizeOf(p.a.dtype), rb = std::min<double>(p.n, plan.tile_cols) * SizeOf(p.b.dtype);
-  const double dram = double(p.entries) * p.k * (p.m * SizeOf(p.a.dtype) + (p.symmetric ? 0 : p.n * SizeOf(p.b.dtype))) / 3e6;
-  if (plan.kernel == Kernel::kGemv) return 2.5 + std::max(dram, std::ceil(blocks / 1056) * p.k * ra / 4096 * 0.8) + (ra < 32 && g.a.k_outer) * dram;
-  const double slice_k = CeilDiv(CeilDiv(p.k, kUnit), plan.slices) * kUnit;
-  const int resident = std::min(ResidentByRegisters(p, plan), (device.shared_bytes + 1024) / (g.shared_bytes + 1024));
-  const double waves = std::ceil(blocks / std::max<double>(1, ClusterCapacity(device, plan.cluster, resident) * plan.cluster));
-  const double per_sm = std::max(waves, std::ceil(blocks / device.multiprocessors));
-  const double bytes = slice_k * (ra + (g.b.bytes ? rb : 0));
-  double clk;
-  const Math math = MathOf(p);
-  if (plan.kernel == Kernel::kWgmma) {
-    clk = plan.tile_rows / 64 * std::max(plan.tile_cols / 2.0, 16 + plan.tile_cols / 4.0) * 1.15;
-  } else if (plan.kernel == Kernel::kFma) {
-    clk = FmaThreads(plan.tile_rows) * FmaThreads(plan.tile_cols) * 0.5 * (math == Math::kF64 ? 18 : 12);
-  } else {
-    const double warps = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
-    const double frags = plan.warp_rows * plan.warp_cols / 128.0;
-    const double per = math == Math::kF64 ? 16 : math == Math::kTf32x3 ? 10 : math == Math::kTf32 ? 3.2 : 1.6;
-    const auto lds = [&](const StagedOperand& o, int rows) { return rows / 8.0 * o.conflicts * (o.element_bytes == 8 ? 8 : o.element_bytes <= 2 && o.aligned ? 2 : 4); };
-    const double loads = lds(g.a, plan.warp_rows) + lds(g.b, plan.warp_cols);
-    clk = std::max(std::hypot(frags * per, loads) * 8, 120.0) / plan.k_warps;
-    (void)warps;
+constexpr double kCyclesPerMicrosecond = 1800;
+constexpr double kMega = 1e6;
+
+// Cycles of one multiprocessor for one stage of one block. Blocks that share it add their `busy` cycles, and overlap
+// their `waiting` ones.
+struct Cycles {
+  double busy = 0, waiting = 0;
+};
+
+class Model {
+ public:
+  Model(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry, const Costs& costs)
+      : p_(problem),
+        device_(device),
+        plan_(plan),
+        g_(geometry),
+        c_(costs),
+        blocks_(static_cast<double>(g_.blocks) * plan.slices),
+        slice_k_(static_cast<double>(CeilDiv(CeilDiv(p_.k, kUnit), plan.slices)) * kUnit),
+        rows_(static_cast<double>(p_.m) / g_.tiles_m),
+        cols_(static_cast<double>(p_.n) / g_.tiles_n) {}
+
+  double Gemv() const {
+    const double size = SizeOf(p_.a.dtype), warps = blocks_ * kGemvWarps, chip = device_.multiprocessors;
+    const double loads = std::ceil(p_.k * plan_.tile_rows * size / 512);
+    const double memory = DistinctMegabytes() * c_[kMemory] * (1 + c_[kShortLines] * (g_.a.k_outer ? 128 / (rows_ * size) : 0));
+    return c_[kLaunch] + c_[kStartGemv] +
+           Blend({memory, std::ceil(warps / chip / 32) * std::ceil(loads / 8) * c_[kGemvRoundTrip],
+                  std::ceil(warps / chip) * loads * c_[kGemvLoad] / kCyclesPerMicrosecond});
   }
-  const double terms[] = {dram, blocks * bytes / 6e6, per_sm * bytes / 7e4, per_sm * slice_k / 16 * clk / 1750};
-  double sum = 0;
-  for (double t : terms) sum += t * t * t * t;
-  return c[kStart] + std::pow(sum, 0.25) + waves * 0.7 + (plan.cluster > 1) * 0.3 + per_sm * g.inbox_bytes / 6e4 + plan.workspace * 1.3 + plan.workspace_bytes / 2e6;
+
+  double Tiled() const {
+    const int by_memory = (device_.shared_bytes + kReservedBytes) / (g_.shared_bytes + kReservedBytes);
+    const int resident = std::clamp(by_memory, 1, ResidentByRegisters(p_, plan_));
+    const double capacity = std::max<int64_t>(1, ClusterCapacity(device_, plan_.cluster, resident)) * plan_.cluster;
+    const double full_waves = std::ceil(blocks_ / capacity) - 1;
+    double time = c_[kLaunch] + Wave(blocks_ - full_waves * capacity) + Ends();
+    if (full_waves > 0) time += full_waves * (Wave(capacity) + Ends() / resident);
+    if (!plan_.workspace) return time;
+    const int groups = plan_.slices / plan_.cluster;
+    const double rounds = p_.options.batch_invariant ? groups / 8.0 : std::log2(groups);
+    return time + c_[kReduce] + rounds * c_[kReduceRound] + plan_.workspace_bytes / kMega * c_[kWorkspace];
+  }
+
+ private:
+  // Parts of the chip work at once, but never overlap perfectly.
+  double Blend(std::initializer_list<double> times) const {
+    const double longest = std::max(times);
+    if (longest == 0) return 0;
+    double sum = 0;
+    for (double time : times) sum += 4 * time > longest ? std::pow(time / longest, c_[kBlend]) : 0;
+    return longest * std::pow(sum, 1 / c_[kBlend]);
+  }
+
+  double DistinctMegabytes() const {
+    const auto bytes = [&](Role role, int64_t rows, DType type) {
+      double entries = 1;
+      for (int axis = 0; axis < p_.batch.rank; ++axis) {
+        if (p_.batch.stride[role][axis] != 0) entries *= p_.batch.size[axis].value();
+      }
+      return entries * rows * p_.k * SizeOf(type);
+    };
+    return (bytes(kA, p_.m, p_.a.dtype) + (p_.symmetric ? 0 : bytes(kB, p_.n, p_.b.dtype))) / kMega;
+  }
+
+  // The share of blocks that load B themselves.
+  double ShareLoadingB() const { return !g_.share_diagonal ? 1 : (g_.tiles_m - 1.0) / (g_.tiles_m + 1.0); }
+
+  // A padded box also reads the start of the next tile's line.
+  double Overhang(const StagedOperand& operand, int64_t tiles) const {
+    const bool reads_on = operand.copy == Copy::kBoxes && operand.pitch > operand.line_bytes && (!operand.k_outer || tiles > 1);
+    return reads_on ? 128.0 / operand.line_bytes : 0;
+  }
+
+  // The time that `blocks` blocks take in the main loop, when all run at once.
+  double Wave(double blocks) const {
+    const double alone = ClusterCapacity(device_, plan_.cluster, 1) * plan_.cluster;
+    const double sharing = std::max(std::ceil(blocks / device_.multiprocessors), blocks > alone ? 2.0 : 1.0);
+    const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * g_.b.element_bytes * ShareLoadingB();
+    const auto by_bytes = [&](double a, double b) { return (a * a_bytes + b * b_bytes) / (a_bytes + b_bytes); };
+    const auto shortness = [](const StagedOperand& operand) { return operand.flat ? 0 : 128.0 / operand.line_bytes; };
+
+    const double block_megabytes = slice_k_ * (a_bytes + b_bytes) / kMega;
+    const double distinct = DistinctMegabytes() * blocks / blocks_, crowd = blocks / device_.multiprocessors;
+    const double rereads = std::max(0.0, blocks * block_megabytes / std::max(distinct, 1e-9) - 1);
+    const double overhang = by_bytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
+    const double waste = c_[kShortLines] * by_bytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
+                                                    g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
+                         c_[kOverhang] * overhang + (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
+
+    const double stages = slice_k_ / plan_.stage_k;
+    const auto time = [&](Cycles cycles) { return stages * (sharing * cycles.busy + cycles.waiting) / kCyclesPerMicrosecond; };
+    // wgmma holds on to a stage until the next one has started.
+    const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
+    return Blend({distinct * c_[kMemory] * (1 + waste), blocks * block_megabytes * c_[kL2] * (1 + overhang / 2),
+                  sharing * block_megabytes * c_[kPort], std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip],
+                  time(Loading()), time(Computing())}) +
+           blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];
+  }
+
+  Cycles Loading() const {
+    const auto cycles = [&](const StagedOperand& operand, double rows) -> Cycles {
+      const double lines = operand.flat ? 1 : operand.k_outer ? plan_.stage_k : rows;
+      const double bytes = operand.flat ? 1.0 * operand.line_bytes * plan_.stage_k : operand.line_bytes;
+      if (operand.copy == Copy::kBoxes) {
+        const double box_lines = plan_.kernel == Kernel::kWgmma ? 1.0 * operand.bytes / operand.pitch : lines;
+        return {box_lines * CeilDiv(operand.pitch, 128) * c_[kBoxLine], 0};
+      }
+      if (operand.copy == Copy::kBulk) return {0, lines * c_[kBulkLine]};
+      const double passes = operand.flat ? bytes / 512 : lines / 4 * std::ceil((bytes + 15 * !operand.aligned) / 128);
+      return {0, passes * c_[kChunkPass] + lines / 4 * c_[kChunkLine]};
+    };
+    const Cycles a = cycles(g_.a, rows_), b = cycles(g_.b, cols_);
+    const double waiting = a.waiting + ShareLoadingB() * b.waiting + c_[kLoadStage];
+    return {a.busy + ShareLoadingB() * b.busy, waiting * kLoadWarps / std::min(kLoadWarps, plan_.stages)};
+  }
+
+  Cycles Computing() const {
+    const double steps = plan_.stage_k / 16.0;
+    const Tile tile = TileOf(p_, plan_);
+    if (plan_.kernel == Kernel::kWgmma) {
+      const double each = std::hypot(plan_.tile_cols * c_[kWgmmaColumn], c_[kWgmmaStep]);
+      return {steps * each * plan_.tile_rows / tile.rows, steps * c_[kWgmmaLatency]};
+    }
+    if (plan_.kernel == Kernel::kFma) {
+      const bool packed = g_.a.k_outer && g_.a.aligned && g_.b.k_outer && g_.b.aligned;
+      const double turns = 1.0 * plan_.stage_k * FmaThreads(plan_.tile_rows) * FmaThreads(plan_.tile_cols) / (kMathWarps * 32);
+      const double each = (packed ? c_[kFmaPacked] : c_[kFmaScalar] * std::max(2, (g_.a.conflicts + g_.b.conflicts) / 2) / 2) +
+                          (tile.math == Math::kF64) * c_[kFmaDouble];
+      return {turns * each, c_[kFmaStage]};
+    }
+
+    // Per warp and 16 of K: cycles of shared memory, which all warps share, and of the scheduler, of which there are four.
+    const auto shared = [&](const StagedOperand& o, int rows) {
+      const double cycles_per_load = std::max(o.conflicts * std::max(2.0 * o.element_bytes / o.loads, 1.0), 2.0);
+      return rows / 16.0 * o.loads * cycles_per_load * c_[kSharedLoad];
+    };
+    const auto issue = [&](const StagedOperand& o, int rows) {
+      const double convert = tile.math == Math::kTf32x3 ? c_[kSplit]
+                             : tile.math == Math::kTf32 ? (!o.rounded || o.element_bytes == 2) * c_[kRound]
+                                                        : (o.element_bytes == 1 && tile.math != Math::kInt8) * c_[kWiden];
+      return rows / 16.0 * (o.loads * c_[kLoadIssue] + convert);
+    };
+    const Cost mma = tile.math == Math::kTf32     ? kMmaTf32
+                     : tile.math == Math::kTf32x3 ? kMmaTf32x3
+                     : tile.math == Math::kF64    ? kMmaDouble
+                                                  : kMmaHalf;
+    const int warps = g_.threads / 32 - kLoadWarps;
+    const double overheads = 16.0 / tile.step_k();
+    const double scheduler = tile.rows * tile.cols / 128.0 * c_[mma] + issue(g_.a, tile.rows) + issue(g_.b, tile.cols) +
+                             overheads * c_[kStepIssue];
+    const double busy = std::hypot(warps * (shared(g_.a, tile.rows) + shared(g_.b, tile.cols)), CeilDiv(warps, 4) * scheduler);
+    return {steps / plan_.k_warps * busy, steps / plan_.k_warps * overheads * c_[kStepLatency] + c_[kStageLatency]};
+  }
+
+  // What a block does before and after its main loop.
+  double Ends() const {
+    const Tile tile = TileOf(p_, plan_);
+    const Cycles computing = Computing();
+    double time = c_[plan_.kernel == Kernel::kWgmma ? kStartWgmma : kStartStaged] +
+                  (c_[kFirstLoad] * Loading().waiting + c_[kLastMath] * (computing.busy + computing.waiting)) / kCyclesPerMicrosecond;
+    const double megabytes = 1.0 * plan_.tile_rows * plan_.tile_cols * SizeOf(p_.accumulator()) / kMega;
+    if (!tile.total_in_registers()) time += (plan_.runs - 1) * megabytes * plan_.k_warps * c_[kLocalTotal];
+    time += megabytes / plan_.cluster * c_[plan_.workspace ? kDump : kOutput];
+    if (g_.exit != Exit::kThroughInbox) return time;
+
+    const int fragments = CeilDiv(plan_.tile_rows, kFragmentRows) * CeilDiv(plan_.tile_cols, kFragmentCols);
+    const int rounds = CeilDiv(CeilDiv(fragments, plan_.cluster), g_.threads / 32);
+    const double store = plan_.workspace ? c_[kCollect] / 2 : c_[kCollect] + plan_.mirror * c_[kMirror];
+    time += rounds * (store + plan_.cluster * plan_.k_warps * c_[kPerSource]) + g_.inbox_overlaps * c_[kInboxOverlap];
+    if (plan_.cluster == 1) return time;
+    return time + c_[kCluster] + plan_.cluster * c_[kPerRank] + megabytes * plan_.k_warps * (1 - 1.0 / plan_.cluster) * c_[kRemote];
+  }
+
+  const Problem& p_;
+  const Device& device_;
+  const Plan& plan_;
+  const Geometry& g_;
+  const Costs& c_;
+  const double blocks_, slice_k_;
+  const double rows_, cols_;  // Of an average tile, without what hangs over the edge.
+};
+
+}  // namespace
+
+double EstimateMicroseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
+                            const Costs& costs) {
+  const Model model(problem, device, plan, geometry, costs);
+  return plan.kernel == Kernel::kGemv ? model.Gemv() : model.Tiled();
 }
 
 }  // namespace splitk

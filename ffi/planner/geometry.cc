@@ -78,10 +78,14 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   operand.line_bytes = size * (operand.k_outer ? static_cast<int>(std::min<int64_t>(rows, tile)) : plan.stage_k);
 
   const Math math = MathOf(problem);
-  const bool pairs = math != Math::kTf32 && math != Math::kTf32x3 && math != Math::kF64;
-  const Access access{size, operand.k_outer, pairs};
-  const bool matrix_loads = plan.kernel == Kernel::kMma && pairs && operand.aligned &&
-                            (size == 2 || (operand.k_outer && role == kA));
+  const bool mma = plan.kernel == Kernel::kMma;
+  operand.permuted = mma && SizeOf(problem.b.dtype) == 1 && !problem.options.batch_invariant && !KOuter(problem.a) &&
+                     !KOuter(problem.b) && Aligned(problem, kA) && Aligned(problem, kB);
+  // These follow the readers in ffi/cuda/fragments.cuh.
+  const bool matrix_loads = mma && operand.aligned && (size == 2 || (size == 1 && (operand.permuted || (operand.k_outer && role == kA))));
+  const bool double_loads = mma && operand.aligned && size == 4 && (!operand.k_outer || role == kA);
+  const Access access = double_loads ? Access{8, operand.k_outer, operand.k_outer} : Access{size, operand.k_outer, size < 8};
+  operand.loads = matrix_loads ? 1 : double_loads || (size == 1 && operand.aligned && !operand.k_outer) ? 4 : 8;
   // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
   const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
   const int first = least + static_cast<int>((operand.line_stride - least) & 15);
@@ -99,9 +103,12 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
                      operand.pitch / size >> operand.log2_packing <= kMaxBox && !(plan.variant & 32);
   if (operand.k_outer && operand.line_stride == operand.line_bytes) {
-    // Bank conflicts cost less than a copy for each line.
-    operand.flat = plan.kernel == Kernel::kFma || operand.line_bytes < 64 || (plan.copy_engine && !boxes) ||
-                   Conflicts(access, matrix_loads, operand.line_bytes) <= Conflicts(access, matrix_loads, operand.pitch);
+    // A narrow load has time for two passes over the banks, and more still cost less than a copy for each short line.
+    const int free_conflicts = matrix_loads || access.element_bytes == 8 ? 1 : 2;
+    const int tolerated = std::max(free_conflicts, Conflicts(access, matrix_loads, operand.pitch));
+    operand.flat = !mma || operand.line_bytes < (plan.copy_engine && !boxes ? kLeastBulkLine : 64) ||
+                   Conflicts(access, matrix_loads, operand.line_bytes) <= tolerated;
+    if (plan.variant & 256) operand.flat = false;
     if (plan.variant & 4) operand.flat = true;
     if (operand.flat) operand.pitch = operand.line_bytes;
   }
@@ -202,12 +209,15 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
     g.a = Padded(problem, plan, kA, a_rows);
     g.b = Padded(problem, plan, kB, plan.tile_cols);
-    g.interleaved = plan.kernel == Kernel::kFma || (g.a.element_bytes == 1 && g.a.k_outer && g.a.aligned);
+    g.interleaved = plan.kernel == Kernel::kFma || ((g.a.element_bytes == 1 || g.a.element_bytes == 4) && g.a.k_outer && g.a.aligned);
   }
   g.b.offset = g.a.bytes;
   g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
   if (one_part && g.share_diagonal) g.b.bytes = 0;
+  if (g.share_diagonal) g.b.rounded &= g.a.rounded;
   g.stage_bytes = g.a.bytes + g.b.bytes;
+  const auto at_once = [](const StagedOperand& o) { return o.copy == Copy::kBoxes || (o.copy == Copy::kBulk && o.flat); };
+  g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b)) != bool(plan.variant & 512);
 
   const auto unshared = [&](Role role) {
     const int64_t* strides = problem.batch.stride[role];
@@ -233,7 +243,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
 void FitStages(const Problem& problem, int shared_bytes, Plan& plan, Geometry& g) {
   const int64_t slice_k = CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit;
   const int room = shared_bytes - kBarrierBytes - (g.inbox_overlaps ? 0 : g.inbox_bytes);
-  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), plan.kernel == Kernel::kWgmma ? 12 : 8});
+  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), kMaxStages});
   plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
   PlaceInbox(plan, g);
 }

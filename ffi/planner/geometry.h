@@ -14,7 +14,7 @@ namespace splitk {
 
 constexpr int kBarrierBytes = 1024;
 constexpr int kReservedBytes = 1024;  // What the driver takes for each block.
-constexpr int kMaxStages = 32;
+constexpr int kMaxStages = 12;
 constexpr int kMaxBox = 256;  // Elements along each axis of a TMA box.
 
 enum class Copy : uint8_t {
@@ -43,6 +43,8 @@ struct StagedOperand {
   bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;    // Every line starts on a multiple of 16 bytes.
   bool flat = false;       // The lines adjoin, here and in global memory, and move as one.
+  bool permuted = false;  // Both operands are bytes, read four neighbours along K at a time.
+  uint8_t loads = 0;  // Instructions that read 16 rows by 16 of K.
   bool rounded = false;  // It arrives as tf32 or narrower.
   bool read_once = false;  // No other block reads the same data.
 };
@@ -55,6 +57,7 @@ struct Geometry {
   int threads = 0;
   StagedOperand a, b;
   int stage_bytes = 0;
+  bool in_order = false;  // The first stages start one after another.
   bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
   Exit exit = Exit::kThroughInbox;
   int inbox_offset = 0, inbox_bytes = 0;

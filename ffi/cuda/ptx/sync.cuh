@@ -74,6 +74,10 @@ SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
 // __syncthreads for warps that reach it at different places in the code.
 SPLITK_DEVICE void SyncBlock() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
+// A handover from one warp to another, on a named barrier from 2 up.
+SPLITK_DEVICE void PassBaton(int id) { asm volatile("barrier.arrive %0, 64;" ::"r"(id) : "memory"); }
+SPLITK_DEVICE void WaitForBaton(int id) { asm volatile("barrier.sync %0, 64;" ::"r"(id) : "memory"); }
+
 SPLITK_DEVICE uint32_t ClusterRank() {
   uint32_t rank = 0;
   SPLITK_HOPPER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
