@@ -5,7 +5,7 @@ It caches their checks and makes eager calls fast. An ordinary inner jit would h
 """
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ def call_inlined(
     # An array that is given twice is passed once, so that even an eager call can tell.
     distinct = {id(x): x.__jax_array__() if _is_wrapper(x) else x for x in operands}
     order = tuple(map(list(distinct).index, map(id, operands)))
-    static = tuple((name, _hashable(name, value)) for name, value in options.items())
+    static = tuple([(name, value if value is None else _hashable(name, value)) for name, value in options.items()])
     result: jax.Array = jax_splitk(function, static, order, *distinct.values())
     return result
 
@@ -40,12 +40,12 @@ def jax_splitk(function: Callable[..., jax.Array], options: Any, order: tuple[in
 
 
 def _is_wrapper(x: Any) -> bool:
-    return not isinstance(x, jax.Array) and getattr(x, "__jax_array__", None) is not None
+    return getattr(x, "__jax_array__", None) is not None and not isinstance(x, jax.Array)
 
 
-def _hashable(name: str, value: Any) -> Hashable:
+def _hashable(name: str, value: Any) -> Any:
     if type(value) in (list, tuple):
-        return tuple(_hashable(name, item) for item in value)
-    if not isinstance(value, Hashable):
+        return tuple([_hashable(name, item) for item in value])
+    if type(value).__hash__ is None:
         raise TypeError(f"{name} must be a static, hashable value, got {value!r}")
     return value

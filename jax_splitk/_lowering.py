@@ -61,15 +61,15 @@ def _lower_for(
     local = functools.partial(_on_one_device, platform=platform)
     if mode == "explicit":
         return _inline(ctx, _sharding.over_explicit_mesh(local, product, facts, direct.avals), values, types)
+
+    # From here on the arrays are one device's, or XLA's to partition, so their types say nothing of the mesh.
+    product, types = product.replace(sharding=None), [ShapedArray(aval.shape, aval.dtype) for aval in types]
+
+    def function(*arrays: jax.Array) -> jax.Array:
+        return local(product, product.by_role(arrays), facts)
+
     if mode == "automatic":
-        ctx = _sharding.with_devices(ctx)
-        function = _sharding.over_automatic_mesh(local, product, facts)
-    else:
-        types = [ShapedArray(aval.shape, aval.dtype) for aval in types]
-
-        def function(*arrays: jax.Array) -> jax.Array:
-            return local(product.replace(sharding=None), product.by_role(arrays), facts)
-
+        ctx, function = _sharding.with_devices(ctx), _sharding.over_automatic_mesh(local, product, facts)
     return [lower_with_sharding_in_types(ctx, _inline(ctx, function, values, types)[0], result)]
 
 

@@ -8,13 +8,14 @@ import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching
+from jax.interpreters import batching, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_splitk import _route
 from jax_splitk._product import Product, fresh_labels, partitions
 
 product_p = Primitive("jax_splitk")
+product_p.def_impl(functools.partial(xla.apply_primitive, product_p))
 
 
 def bind(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
@@ -39,20 +40,6 @@ def _result_type(*avals: ShapedArray, product: Product) -> ShapedArray:
         weak_type=product.weak_type,
         sharding=product.sharding or NamedSharding(mesh, PartitionSpec()),
     )
-    return result
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled(product: Product, a: jax.Array, rest: tuple[jax.Array | None, ...]) -> jax.Array:
-    result: jax.Array = product_p.bind(a, *(a if x is None else x for x in rest), product=product)
-    return result
-
-
-@product_p.def_impl
-def _evaluate(a: jax.Array, *rest: jax.Array, product: Product) -> jax.Array:
-    # An array that is given twice is passed once, so that lowering sees it.
-    with jax.disable_jit(False):
-        result: jax.Array = _compiled(product, a, tuple(None if x is a else x for x in rest))
     return result
 
 

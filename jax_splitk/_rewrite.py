@@ -98,18 +98,19 @@ def _check(fun: Any, config: Config | None) -> Config:
     return check_config(config)
 
 
-def _entries(jaxpr: Jaxpr, inside: str | None = None) -> Iterator[ReportEntry]:
+def _entries(jaxpr: Jaxpr, caller: str = "unknown source", inside: str | None = None) -> Iterator[ReportEntry]:
+    """A dot in one of JAX's own jitted functions has no line of the user's, and takes its caller's."""
     makers = makers_in(jaxpr)
     for eqn in jaxpr.eqns:
+        name, source = eqn.primitive.name, source_info_util.summarize(eqn.source_info) or caller
         if eqn.primitive is product_p and eqn.params["product"].kind != "reduce":
-            yield _entry(eqn, plan_equation(eqn, makers, None))
+            yield ReportEntry(source, _signature(eqn), plan_equation(eqn, makers, None))
         elif eqn.primitive is lax.dot_general_p:
-            yield _entry(eqn, Plan(reason=f"it is inside {inside}" if inside else UNREDUCED))
-        name = eqn.primitive.name
+            yield ReportEntry(source, _signature(eqn), Plan(reason=f"it is inside {inside}" if inside else UNREDUCED))
         for inner in jaxprs_in_params(eqn.params):
-            yield from _entries(inner, name if name in _substitute.OPAQUE else inside)
+            yield from _entries(inner, source, name if name in _substitute.OPAQUE else inside)
 
 
-def _entry(eqn: JaxprEqn, plan: Plan) -> ReportEntry:
+def _signature(eqn: JaxprEqn) -> str:
     a, b, result = (aval.str_short(short_dtypes=True) for aval in avals_of(*eqn.invars[:2], *eqn.outvars))
-    return ReportEntry(source_info_util.summarize(eqn.source_info), f"{a} x {b} -> {result}", plan)
+    return f"{a} x {b} -> {result}"

@@ -127,8 +127,8 @@ def _check_limits(call: Call, platform: str | None) -> None:
             raise NoKernel(f"{name} is {size}, and the limit is {_cpu.MAX_EXTENT}")
 
     slices = call.product.slices or config.slices or 1
-    if call.product.kind == "gemm" and isinstance(layout.k, int):
-        slices = min(slices, -(-layout.k // _cpu.UNIT))
+    if isinstance(layout.k, int) and call.product.kind != "partials":
+        slices = layout.k if call.product.kind == "reduce" else min(slices, -(-layout.k // _cpu.UNIT))
     if slices > _cpu.MAX_SLICES:
         raise NoKernel(f"slices is {slices}, and the limit is {_cpu.MAX_SLICES}")
     if config.reduction == "cluster" and slices > _cpu.MAX_CLUSTER:

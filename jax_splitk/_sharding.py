@@ -22,7 +22,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jax_splitk import _xla
 from jax_splitk._dtypes import kernel_types
 from jax_splitk._layout import nominal_size
-from jax_splitk._product import SLICE, Product, Size, partitions
+from jax_splitk._product import SLICE, Product, Size, keep, partitions
 from jax_splitk._route import Facts
 
 Local = Callable[[Product, Mapping[str, jax.Array], Facts], jax.Array]
@@ -105,7 +105,7 @@ def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callabl
     partitioned.def_partition(
         partition,
         sharding_rule=", ".join(map(rule, product.labels.values())) + " -> " + rule(product.out),
-        reduction_factors=tuple(names(product.summed)),
+        reduction_factors=tuple(names(keep(product.labels["a"], product.summed))),  # Must be in order of appearance.
     )
 
     def function(*arrays: jax.Array) -> jax.Array:

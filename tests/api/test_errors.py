@@ -56,6 +56,7 @@ BAD = [
     (ValueError, "BF16_BF16_F32_X3", lambda: sk.matmul(A, B, precision="BF16_BF16_F32_X3", config=KERNELS)),
     (ValueError, "17.* at most 16", lambda: sk.gemm(A, B, config=sk.Config(slices=17, reduction="cluster"))),
     (ValueError, "65536.*65535", lambda: sk.partials(A, B, slices=65536)),
+    (ValueError, "70000.*65535", lambda: sk.reduce(np.ones((70000, 1, 1), "f"))),
     (ValueError, "H100", lambda: sk.plan(A, B, device="abacus")),
     (TypeError, "device .* 0", lambda: sk.plan(A, B, device=0)),
 ]

@@ -180,6 +180,11 @@ def test_eager_calls_compile_once_for_all_scalars(compilations):
     assert not compilations
 
 
+def test_debug_nans():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        gemm(np.full_like(A, np.inf), 0 * B, alpha=2.0)
+
+
 def test_without_jit():
     with jax.disable_jit():
         assert_equal(gemm(A, B, C, alpha=2.0, bias=1 * BIAS), 2 * A @ B + C + BIAS)

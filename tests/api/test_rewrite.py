@@ -261,6 +261,11 @@ def test_report():
     assert str(report).endswith("2 of 4 dots run on jax_splitk's kernels")
 
 
+def test_report_finds_the_line_that_called_into_jax():
+    (entry,) = sk.report(lambda x: jnp.cov(x))(spec(4, LONG))
+    assert "test_rewrite.py" in entry.source
+
+
 def test_report_changes_nothing(nnx):
     model = nnx.Sequential(nnx.Linear(6, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
     assert len(sk.report(model)(X)) == 1

@@ -100,6 +100,16 @@ def test_k_sharded_in_one_operand(mesh):
     compare(fused, plain, mesh, (A, B, BIAS), (P(), P(XY), P()))
 
 
+@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT, MIXED], ids=["auto", "explicit", "mixed"])
+def test_several_summed_axes(mesh):
+    out = None if mesh is AUTO else P()
+    ours, theirs = (
+        functools.partial(einsum, "mlk,kln->nm", out_sharding=out)
+        for einsum in (functools.partial(sk.einsum, config=KERNELS), jnp.einsum)
+    )
+    compare(ours, theirs, mesh, (integers(3, 4, 16), integers(16, 4, 5)), (P(None, "y", "x"), P("x", "y")))
+
+
 @MESHES
 def test_the_batch(mesh):
     out = {"out_sharding": P()} if mesh is EXPLICIT else {}
