@@ -107,7 +107,9 @@ def _entries(jaxpr: Jaxpr, caller: str = "unknown source", inside: str | None = 
             yield ReportEntry(source, _signature(eqn), plan_equation(eqn, makers, None))
         elif eqn.primitive is lax.dot_general_p:
             yield ReportEntry(source, _signature(eqn), Plan(reason=f"it is inside {inside}" if inside else UNREDUCED))
-        for inner in jaxprs_in_params(eqn.params):
+        # A linear solve also carries the jaxprs for its derivatives, which do not run.
+        params = {"solve": eqn.params["jaxprs"].solve} if eqn.primitive is lax.linear_solve_p else eqn.params
+        for inner in jaxprs_in_params(params):
             yield from _entries(inner, source, name if name in _substitute.OPAQUE else inside)
 
 

@@ -266,6 +266,10 @@ def test_report_finds_the_line_that_called_into_jax():
     assert "test_rewrite.py" in entry.source
 
 
+def test_report_leaves_out_what_does_not_run():
+    assert len(sk.report(lambda x, y: jnp.linalg.solve(x.T @ x, y))(spec(LONG, 4), spec(4))) == 1
+
+
 def test_report_changes_nothing(nnx):
     model = nnx.Sequential(nnx.Linear(6, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
     assert len(sk.report(model)(X)) == 1
