@@ -62,7 +62,7 @@ def explore(bench: Bench, plans: list[_cpu.Plan], count: int) -> list[tuple[_cpu
         rows.update((plan, bench.measure(plan)) for plan in [plan for plan in wanted if plan not in rows][:most])
 
     def tile(plan: _cpu.Plan) -> tuple[object, ...]:
-        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, plan.warp_rows, plan.warp_cols
+        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, plan.warp_rows, plan.warp_cols, plan.paired
 
     plausible = [plan for plan in plans if plan.microseconds < 2.5 * plans[0].microseconds]
     favourites = set({tile(plan): plan for plan in reversed(plausible)}.values())
@@ -80,7 +80,7 @@ def explore(bench: Bench, plans: list[_cpu.Plan], count: int) -> list[tuple[_cpu
 def summary(row: dict[str, Any]) -> str:
     return (
         "{time:6.1f} {kernel:5} {tile_rows}x{tile_cols} of {warp_rows}x{warp_cols}, {slices} slices in {cluster}s, "
-        "{stages}x{stage_k}".format(**row)
+        "{stages}x{stage_k}".format(**row) + " paired" * row["paired"]
     )
 
 

@@ -71,6 +71,7 @@ class Plan:
     k_warps: int
     stage_k: int
     stages: int
+    paired: bool
     copy_engine: bool
     variant: int
     microseconds: float

@@ -130,6 +130,7 @@ void BindPlanClasses(nb::module_& module) {
       .def_rw("stage_k", &Plan::stage_k)
       .def_rw("stages", &Plan::stages)
       .def_rw("copy_engine", &Plan::copy_engine)
+      .def_rw("paired", &Plan::paired)
       .def_rw("variant", &Plan::variant)
       .def_rw("microseconds", &Plan::microseconds)
       .def("__copy__", [](const Plan& plan) { return plan; })

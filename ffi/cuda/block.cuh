@@ -28,9 +28,9 @@ struct Block {
   bool diagonal;
 
   SPLITK_DEVICE explicit Block(const Schedule& schedule) {
-    const TileIndex tile = schedule.order(blockIdx.x);
+    const TileIndex tile = schedule.order(blockIdx.x >> schedule.paired);
     entry = tile.entry;
-    row = tile.row * schedule.tile_rows;
+    row = ((tile.row << schedule.paired) + (blockIdx.x & schedule.paired)) * schedule.tile_rows;
     col = tile.col * schedule.tile_cols;
     units = schedule.partition.Slice(blockIdx.y);
     diagonal = schedule.share_diagonal && row == col;

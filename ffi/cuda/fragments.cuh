@@ -32,6 +32,17 @@ class Cursor {
 
   SPLITK_DEVICE bool k_outer() const { return source_.k_outer; }
 
+  // One load takes two neighbouring rows, so of each 16 a lane has rows 2g and 2g + 1 as its two strips.
+  SPLITK_DEVICE bool interleaved() const { return source_.interleaved; }
+
+  // Elements (s, k) and (s + 1, k) of interleaved strips, as one value of type Pair. A last odd strip is not interleaved.
+  template <class T, class Pair, int kStrips>
+  SPLITK_DEVICE Pair ReadInterleaved(int at, int s, int k) const {
+    const int first = at + k * pitch_ + s * 8 * static_cast<int>(sizeof(T));
+    if (s + 1 < kStrips) return Read<Pair>(first);
+    return Pair{Read<T>(first - Lane() / 4 * static_cast<int>(sizeof(T)))};
+  }
+
   SPLITK_DEVICE void Place(int row, int k) {
     const int size = SizeOf(source_.dtype);
     k_bytes_ = Keep(k_outer() ? pitch_ : size);
@@ -62,7 +73,7 @@ class HalfReader : protected Cursor {
  public:
   SPLITK_DEVICE HalfReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
     if (!source_.aligned) {
-      Place(row + Lane() / 4, Lane() % 4 * 2);
+      Place(row + (Lane() / 4 << interleaved()), Lane() % 4 * 2);
       return;
     }
     // The four matrices come in the order in which the instruction wants its registers.
@@ -80,6 +91,15 @@ class HalfReader : protected Cursor {
     } else if (source_.aligned) {
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) LoadAligned<false>(r[d], at + 32 * d);
+    } else if (interleaved()) {
+#pragma unroll
+      for (int i = 0; i < kDepth * CeilDiv(kStrips, 2) * 2; ++i) {
+        const int d = i / 2 / CeilDiv(kStrips, 2), s = i / 2 % CeilDiv(kStrips, 2) * 2, first = 16 * d + i % 2 * 8;
+        const uint32_t x = ReadInterleaved<uint16_t, uint32_t, kStrips>(at, s, first);
+        const uint32_t y = ReadInterleaved<uint16_t, uint32_t, kStrips>(at, s, first + 1);
+        r[d][s][i % 2] = __byte_perm(x, y, 0x5410);
+        if (s + 1 < kStrips) r[d][s + 1][i % 2] = __byte_perm(x, y, 0x7632);
+      }
     } else {
       WithElements<uint16_t>(at, [&](auto element) {
 #pragma unroll
@@ -173,8 +193,6 @@ class ByteReader : Cursor {
   }
 
  private:
-  SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.aligned; }
-
   // Gives a lane k = 4t to 4t + 3 instead, which is right if the other operand is read in the same way.
   template <int kDepth, int kStrips>
   SPLITK_DEVICE void LoadPermuted(uint32_t (&r)[kDepth][kStrips], int at) const {
@@ -230,7 +248,7 @@ class ByteReader : Cursor {
 // f32, or bf16 widened to it.
 template <Role kRole>
 class FloatReader : HalfReader<kRole> {
-  using Cursor::At, Cursor::k_outer, Cursor::pitch_, Cursor::Place, Cursor::source_;
+  using Cursor::At, Cursor::interleaved, Cursor::k_outer, Cursor::pitch_, Cursor::Place, Cursor::source_;
 
  public:
   SPLITK_DEVICE FloatReader(const StagedParams& p, const Block& block, int row) : HalfReader<kRole>(p, block, row) {
@@ -255,14 +273,15 @@ class FloatReader : HalfReader<kRole> {
     } else if (interleaved()) {
       for_each([&](int d, int s, int pair, int dk) {
         if (s % 2 != 0) return;
-        const float2 x = Read<float2>(at + dk * pitch_ + s * 32), y = Read<float2>(at + (dk + 1) * pitch_ + s * 32);
-        set(d, s, pair, x.x, y.x);
-        set(d, (s + 1) % kStrips, pair, x.y, y.y);
+        const float2 x = this->template ReadInterleaved<float, float2, kStrips>(at, s, dk);
+        const float2 y = this->template ReadInterleaved<float, float2, kStrips>(at, s, dk + 1);
+        set(d, s, pair, Move<kB>(x.x), Move<kB>(y.x));
+        if (s + 1 < kStrips) set(d, s + 1, pair, Move<kB>(x.y), Move<kB>(y.y));
       });
     } else if (source_.aligned && !k_outer()) {
       for_each([&](int d, int s, int pair, int dk) {
         const float2 x = Read<float2>(at + s * 8 * pitch_ + dk * 4);
-        set(d, s, pair, x.x, x.y);
+        set(d, s, pair, Move<kA>(x.x), Move<kA>(x.y));
       });
     } else {
       this->template WithElements<float>(at, [&](auto element) {
@@ -282,8 +301,12 @@ class FloatReader : HalfReader<kRole> {
   }
 
  private:
-  // One load takes two neighbouring rows, which become a lane's two strips.
-  SPLITK_DEVICE bool interleaved() const { return kRole == kA && k_outer() && source_.aligned; }
+  // For operand kIn, the load's two registers are not neighbours in the instruction. A real operation keeps the move in
+  // this layout's branch; the compiler would otherwise put it after the branches, where every layout pays for it.
+  template <Role kIn>
+  static SPLITK_DEVICE float Move(float value) {
+    return kIn == kRole ? __uint_as_float(__float_as_uint(value) * gridDim.z) : value;
+  }
 };
 
 // f64, whose instruction is 4 deep: a lane holds k = t, t + 4, and so on.
@@ -301,5 +324,23 @@ class DoubleReader : Cursor {
     });
   }
 };
+
+// After products with interleaved strips of B, a lane has columns 4t to 4t + 3 of each 16. This deals them out as usual.
+// Interleaved rows need no such step: they stay in their fragment, and the stores follow them.
+template <int kRows, int kCols, class Acc>
+SPLITK_DEVICE void OrderColumns(Acc (&sums)[kRows * kCols][4]) {
+  const int from = (Lane() & ~3) + Lane() % 4 / 2;
+#pragma unroll
+  for (int n = 0; n < kRows * (kCols / 2) * 2; ++n) {
+    const int f = n / 2 / (kCols / 2) * kCols + n / 2 % (kCols / 2) * 2, e = n % 2 * 2;
+    const Acc mine[] = {sums[f][e], sums[f + 1][e], sums[f][e + 1], sums[f + 1][e + 1]};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Acc low = __shfl_sync(~0u, mine[i % 2], from + i / 2 * 2);
+      const Acc high = __shfl_sync(~0u, mine[2 + i % 2], from + i / 2 * 2);
+      sums[f + i / 2][e + i % 2] = Lane() % 2 ? high : low;
+    }
+  }
+}
 
 }  // namespace splitk

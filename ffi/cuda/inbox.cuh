@@ -19,7 +19,7 @@ template <class Acc>
 class Inbox {
  public:
   SPLITK_DEVICE Inbox(const InboxParams& params, const Destination& to, const Block& block)
-      : p_(params), to_(to), block_(block), rank_(ptx::ClusterRank()) {}
+      : p_(params), to_(to), block_(block), rank_(clustered() ? ptx::ClusterRank() : 0) {}
 
   // By one thread, before the block's first barrier. Each computing warp will arrive, and other blocks' bytes count.
   SPLITK_DEVICE void Init(int warps) const {

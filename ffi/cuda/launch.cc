@@ -16,7 +16,7 @@ constexpr int kPortableCluster = 8;
 
 struct Grid {
   int64_t x, y;
-  int threads, shared_bytes = 0, cluster = 1;
+  int threads, shared_bytes = 0, cluster_x = 1, cluster_y = 1;
   bool dependent = false;  // May start before the previous kernel ends.
 };
 
@@ -29,19 +29,20 @@ void Start(const void* kernel, const Grid& grid, const Params& params, const Dev
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
           "asking for shared memory");
   }
-  if (grid.cluster > kPortableCluster) {
+  const bool clustered = grid.cluster_x * grid.cluster_y > 1;
+  if (grid.cluster_y > kPortableCluster) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "asking for large clusters");
   }
   cudaLaunchAttribute attribute{};
-  if (grid.cluster > 1) {
+  if (clustered) {
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {1, static_cast<unsigned>(grid.cluster), 1};
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster_x), static_cast<unsigned>(grid.cluster_y), 1};
   } else {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
   const cudaLaunchConfig_t config{dim3(grid.x, grid.y), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                                  stream,               &attribute,         grid.cluster > 1 || grid.dependent};
+                                  stream,               &attribute,         clustered || grid.dependent};
   void* arguments[] = {const_cast<Params*>(&params)};
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
@@ -88,12 +89,11 @@ WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
   WgmmaParams params{};
   for (Role role : {kA, kB}) {
     const StagedOperand& layout = role == kA ? g.a : g.b;
-    params.boxes[role] = MapOperand(p, role, layout, true, plan.variant, params.maps[role], params.steps[role]);
-    params.box_counts[role] = layout.bytes / params.boxes[role].bytes;
+    params.steps[role] = MapOperand(p, role, layout, true, params.maps[role]);
+    const int boxes = layout.bytes / (layout.box_lines * layout.pitch) / (role == kB && plan.paired ? 2 : 1);
+    params.sources[role] = {layout.bytes, static_cast<int16_t>(boxes), layout.k_outer, layout.read_once};
   }
   params.b_line_bytes = g.b.line_bytes;
-  params.a_bytes = g.a.bytes;
-  params.b_bytes = g.b.bytes;
   return params;
 }
 
@@ -102,6 +102,7 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
   for (Role role : {kA, kB}) {
     const StagedOperand& layout = role == kA ? g.a : g.b;
     const Matrix& matrix = role == kA ? p.a : p.b;
+    params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
     params.sources[role] = {static_cast<const char*>(matrix.data),
                             layout.k_outer ? layout.element_bytes : layout.line_stride,
                             layout.k_outer ? layout.line_stride : layout.element_bytes,
@@ -109,14 +110,16 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
                             layout.pitch,
                             static_cast<int>(role == kA ? p.m : p.n),
                             role == kA ? plan.tile_rows : plan.tile_cols,
-                            MapOperand(p, role, layout, false, plan.variant, params.maps[role], params.steps[role]),
+                            Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX),
+layout.box_lines * layout.pitch,
+layout.log2_packing,
                             matrix.dtype,
                             layout.copy,
                             layout.k_outer,
                             layout.aligned,
                             layout.flat,
                             layout.read_once,
-                            layout.rounded, layout.permuted};
+                            layout.rounded, layout.permuted, layout.interleaved};
   }
   const auto along = [&](int tile, int warp) { return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp); };
   params.stage_k = plan.stage_k;
@@ -136,8 +139,8 @@ const void* StagedKernel(const Problem& p, const Plan& plan) {
 void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const Device& device, cudaStream_t stream) {
   const Geometry g = GeometryOf(p, plan);
   const int groups = plan.slices / plan.cluster;
-  const Grid grid{g.blocks, plan.slices, g.threads, g.shared_bytes, plan.cluster};
-  const TileOrder order(plan.swizzle, g.tiles_m, g.tiles_n, g.triangular, plan.swap);
+  const Grid grid{g.blocks, plan.slices, g.threads, g.shared_bytes, 1 + plan.paired, plan.cluster};
+  const TileOrder order(plan.swizzle, CeilDiv(g.tiles_m, 1 + plan.paired), g.tiles_n, g.triangular, plan.swap);
   const int k = static_cast<int>(p.k);
   Destination to = DestinationOf(p);
   to.interleaved = g.interleaved;
@@ -152,7 +155,7 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
 
   const auto start = [&](const void* kernel, auto&& params) {
     const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
-    params.schedule = {plan.tile_rows, plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal, g.in_order,
+    params.schedule = {plan.tile_rows, plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal, g.in_order, plan.paired,
                        Partition(p.k, plan.slices, plan.runs), order};
     params.inbox = {Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
                     plan.k_warps, g.inbox_offset, g.exit, g.inbox_overlaps};
@@ -168,7 +171,7 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
   if (!plan.workspace) return;
   const ReduceParams params = ReduceParamsOf(to, groups, p.options.batch_invariant);
   const int64_t blocks = CeilDiv(int64_t{to.group_fragments} * 32, 1 << params.log2_width);
-  Start(ReduceWorkspaceKernel(p.accumulator()), {blocks, 1, kReduceThreads, 0, 1, device.hopper}, params, device, stream);
+  Start(ReduceWorkspaceKernel(p.accumulator()), {blocks, 1, kReduceThreads, 0, 1, 1, device.hopper}, params, device, stream);
 }
 
 }  // namespace

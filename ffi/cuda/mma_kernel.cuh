@@ -68,6 +68,11 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
     const Range slice = ElementsOf(p.schedule, block);
     Runs runs = p.schedule.partition.RunsOf(block.units);
     RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
+    const auto order_columns = [&] {
+      if constexpr (std::is_same_v<Acc, float> && kCols > 1) {
+        if (p.sources[kB].interleaved) OrderColumns<kRows, kCols>(sums);
+      }
+    };
 
     // The warps along K take steps in turn. A stage holds a whole number of turns, and a run may end anywhere in one.
     const int stride = Keep(p.inbox.k_warps * kStepK);
@@ -93,11 +98,13 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
         }
       }
       if constexpr (kMath == Math::kTf32x3) {
+        order_columns();
         RedoNonFinite<kRows, kCols, kStepK>(sums, p, block, row, col, {run_begin, run_end}, stride);
         __syncwarp();
       }
       total.Close(sums, run, runs.count());
     }
+    if constexpr (kMath != Math::kTf32x3) order_columns();
   }
   inbox.Open();
   if (warp >= 0) inbox.template Put<kRows, kCols>(sums, fragment_row, fragment_col, k_warp);

@@ -12,12 +12,13 @@
 
 namespace splitk {
 
-// Grid x is (batch entry, tile). Grid y is the slice, and a cluster is a group of neighbouring slices.
+// Grid x is (batch entry, tile), and grid y is the slice. A cluster is a group of neighbouring slices or, with `paired`,
+// two tiles one above the other, which `order` counts as one.
 struct Schedule {
   int tile_rows, tile_cols;
   int k;
   int stages, stage_bytes;
-  bool share_diagonal, in_order;
+  bool share_diagonal, in_order, paired;
   Partition partition;
   TileOrder order;
 };
@@ -45,24 +46,30 @@ struct InboxParams {
   bool overlaps;
 };
 
-// The boxes of one operand in one stage. Each lies `bytes` after the last, and the steps further on in the map.
-struct Boxes {
-  int bytes;
-  int16_t x_step, y_step;
-  uint8_t log2_packing;
-  bool k_outer, read_once;
-};
-
-// Along the map's third axis, whose unit is the least batch stride.
+// Along a tensor map's last axis, whose unit is the least batch stride.
 struct BatchSteps {
   int along[kMaxBatchAxes];
+
+  SPLITK_INLINE int CoordinateOf(const Batch& batch, uint32_t entry) const {
+    int coordinate = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int axis = 0; entry != 0; ++axis) coordinate += batch.size[axis].Pop(entry) * along[axis];
+    return coordinate;
+  }
+};
+
+struct WgmmaSource {
+  int bytes;
+  int16_t boxes;  // That one block asks for, per stage.
+  bool k_outer, read_once;
 };
 
 struct WgmmaParams {
   CUtensorMap maps[2];
-  Boxes boxes[2];
-  int16_t box_counts[2], b_line_bytes;
-  int a_bytes, b_bytes;
+  WgmmaSource sources[2];
+  int b_line_bytes;
   Schedule schedule;
   InboxParams inbox;
   Destination to;
@@ -75,10 +82,12 @@ struct StagedSource {
   int64_t row_bytes, k_bytes;  // The strides in global memory.
   int offset, pitch;
   int rows, tile;
-  Boxes boxes;
+  Divisor segment;  // Elements of a line in each of the map's segments.
+  int box_bytes;
+  uint8_t log2_packing;
   DType dtype;
   Copy copy;
-  bool k_outer, aligned, flat, read_once, rounded, permuted;
+  bool k_outer, aligned, flat, read_once, rounded, permuted, interleaved;
 };
 
 struct StagedParams {

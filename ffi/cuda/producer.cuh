@@ -12,6 +12,17 @@
 
 namespace splitk {
 
+// The block's first barrier. The blocks of a pair use each other's barriers, so they meet too.
+template <class Acc>
+SPLITK_DEVICE void Join(const Schedule& schedule, const Inbox<Acc>& inbox) {
+  ptx::SyncBlock();
+  inbox.Announce();
+  if (schedule.paired) {
+    ptx::ClusterArrive();
+    ptx::ClusterWait();
+  }
+}
+
 // `load(index)` starts the copies of the slice's stage of that index, with the whole warp, and arrives once at
 // `ring.full()`.
 template <class Acc, class Load>
@@ -23,21 +34,18 @@ SPLITK_DEVICE void Produce(const Schedule& schedule, const Inbox<Acc>& inbox, Ri
     ptx::FenceBarrierInit();
   }
   __syncwarp();
-  const auto join = [&] {
-    ptx::SyncBlock();
-    inbox.Announce();
-  };
-  if (schedule.in_order && warp > 0) {
-    join();
-    if (warp > 1) ptx::WaitForBaton(warp);
-  }
-  int index = warp < turn ? warp : count;
+  const bool early = !schedule.paired && (!schedule.in_order || warp == 0);
+  if (!early) Join(schedule, inbox);
+  if (schedule.in_order && warp > 1) ptx::WaitForBaton(warp);
+  // One of a pair stays for another lap, until the other has released every stage here.
+  const int end = count + (schedule.paired ? schedule.stages : 0);
+  int index = warp < turn ? warp : end;
 #pragma unroll 1
   for (bool first = true;; first = false) {
     if (index < count) load(index);
-    if (first && (!schedule.in_order || warp == 0)) join();
+    if (first && early) Join(schedule, inbox);
     if (first && schedule.in_order) warp > 0 ? ptx::PassBaton(warp + 1) : ptx::WaitForBaton(kLoadWarps);
-    if ((index += turn) >= count) break;
+    if ((index += turn) >= end) break;
     ring.Advance(turn);
     ring.WaitUntilEmpty();
   }
@@ -58,8 +66,7 @@ SPLITK_DEVICE void StartConsuming(const Schedule& schedule, const Inbox<Acc>& in
     ptx::FenceBarrierInit();
   }
   __syncwarp();
-  ptx::SyncBlock();
-  inbox.Announce();
+  Join(schedule, inbox);
 }
 
 }  // namespace splitk

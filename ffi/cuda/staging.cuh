@@ -5,7 +5,6 @@
 
 #include <cstdint>
 
-#include "ffi/cuda/boxes.cuh"
 #include "ffi/cuda/producer.cuh"
 
 namespace splitk {
@@ -84,11 +83,17 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   const int row = role == kA ? block.row : block.col;
   const uint32_t part = ring.address() + source.offset;
   if (SPLITK_HOPPER && source.copy == Copy::kBoxes) {
-    const int z = BatchCoordinate(p.steps[role], p.to.batch, block.entry);
-    const int count = source.boxes.k_outer ? CeilDiv(depth, kUnit) : 1;
+    const int entry = p.steps[role].CoordinateOf(p.to.batch, block.entry);
+    const int count = source.k_outer ? CeilDiv(depth, kUnit) : 1, line = source.k_outer ? k : row;
+    uint32_t segment = source.k_outer ? row : k;
+    const int along = source.segment.Pop(segment) >> source.log2_packing;
     if (ptx::Elect()) {
-      ptx::ExpectBytes(ring.full(), count * source.boxes.bytes);
-      LoadBoxes(p.maps[role], source.boxes, count, part, row, k, z, ring.full());
+      ptx::ExpectBytes(ring.full(), count * source.box_bytes);
+#pragma unroll 1
+      for (int box = 0; box < count; ++box) {
+        ptx::CopyBox(part + box * source.box_bytes, &p.maps[role], along, segment, line + box * kUnit, entry, ring.full(),
+                     ptx::CachePolicy(source.read_once));
+      }
     }
     return;
   }

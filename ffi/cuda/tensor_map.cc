@@ -29,8 +29,9 @@ CUtensorMapSwizzle SwizzleOf(int line_bytes) {
 
 }  // namespace
 
-Boxes MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool wgmma, int variant, CUtensorMap& map, BatchSteps& steps) {
-  if (layout.copy != Copy::kBoxes) return {};
+BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool wgmma, CUtensorMap& map) {
+  BatchSteps steps{};
+  if (layout.copy != Copy::kBoxes) return steps;
 
   // In a dense array the least batch stride divides the others, so one axis can reach every entry.
   const Batch& batch = problem.batch;
@@ -43,24 +44,30 @@ Boxes MapOperand(const Problem& problem, Role role, const StagedOperand& layout,
     span += int64_t{steps.along[axis]} * (batch.size[axis].value() - 1);
   }
 
-  // An axis of size 1 has stride 0 in the problem, and may have any other here.
-  const cuuint64_t rows = role == kA ? problem.m : problem.n, k = problem.k;
+  const int64_t rows = role == kA ? problem.m : problem.n;
+  const int64_t whole_line = (layout.k_outer ? rows : problem.k) * layout.element_bytes;
+  const int64_t segment = layout.segmented ? layout.line_bytes : whole_line;
   const int unit = layout.element_bytes << layout.log2_packing;
-  const cuuint64_t sizes[] = {(layout.k_outer ? rows : k) >> layout.log2_packing, layout.k_outer ? k : rows,
-                              static_cast<cuuint64_t>(span)};
-  const cuuint64_t line_stride = layout.line_stride ? layout.line_stride : RoundUp(sizes[0] * unit, 16);
-  const cuuint64_t strides[] = {line_stride, least ? static_cast<cuuint64_t>(least) * layout.element_bytes : line_stride};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(layout.pitch / unit), static_cast<cuuint32_t>(layout.box_lines), 1};
-  const cuuint32_t dense[] = {1, 1, 1};
+  cuuint32_t rank = 0, box[4], dense[] = {1, 1, 1, 1};
+  cuuint64_t sizes[4], strides[4];
+  const auto add_axis = [&](int64_t size, int64_t stride, int in_box) {
+    // An axis of size 1 may have any stride that TMA takes.
+    sizes[rank] = size, strides[rank] = size > 1 ? stride : RoundUp(whole_line, 16), box[rank++] = in_box;
+  };
+  add_axis(segment / unit, unit, layout.pitch / unit);
+  if (!wgmma) add_axis(whole_line / segment, segment, 1);
+  add_axis(layout.k_outer ? problem.k : rows, layout.line_stride, layout.box_lines);
+  add_axis(span, least * layout.element_bytes, 1);
+
   constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                             CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
-  const CUresult status =
-      Encoder()(&map, layout.rounded && layout.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[__builtin_ctz(unit)], 3, (role == kA ? problem.a : problem.b).data, sizes, strides, box, dense,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, wgmma ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE,
-                variant & 8 ? CU_TENSOR_MAP_L2_PROMOTION_NONE : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = Encoder()(
+      &map, layout.rounded && layout.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[__builtin_ctz(unit)], rank,
+      (role == kA ? problem.a : problem.b).data, sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      wgmma ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
-  constexpr int16_t kStep = 64, kNone = 0;
-  return {layout.box_lines * layout.pitch, wgmma ? kStep : kNone, wgmma ? kNone : kStep, layout.log2_packing, layout.k_outer, layout.read_once};
+  return steps;
 }
 
 }  // namespace splitk

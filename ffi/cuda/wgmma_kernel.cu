@@ -1,7 +1,8 @@
 // The Hopper kernel for aligned f16 and bf16. The first four warps feed the ring with TMA, one unit of K per stage, and
 // one or two warpgroups after them each multiply 64 rows by all of the tile's columns. TMA fills what lies outside an
 // operand with zeros, so nothing here checks a bound.
-#include "ffi/cuda/boxes.cuh"
+//
+// Wide tiles are limited by L2. There two blocks pair up: each loads half of B into both, and releases stages in both.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/producer.cuh"
 #include "ffi/cuda/ptx/wgmma.cuh"
@@ -10,23 +11,40 @@ namespace splitk {
 namespace {
 
 // With K outermost a box has 64 rows. With K innermost one box holds the whole tile, which comes to the same stride.
-constexpr int kBoxBytes = 64 * kUnit * 2;
+constexpr int kBoxRows = 64;
+constexpr int kBoxBytes = kBoxRows * kUnit * 2;
 
+template <bool kMayPair>
 SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Inbox<float>& inbox, int warp) {
   Ring ring(p.schedule, warp);
   int z[2] = {};
   if (block.entry != 0) {
-    for (Role role : {kA, kB}) z[role] = BatchCoordinate(p.steps[role], p.to.batch, block.entry);
+    for (Role role : {kA, kB}) z[role] = p.steps[role].CoordinateOf(p.to.batch, block.entry);
   }
   Produce(p.schedule, inbox, ring, warp, block.units.size(), [&](int index) {
     if (!ptx::Elect()) return;
-    const auto load = [&](Role role, int offset, int row) {
-      LoadBoxes(p.maps[role], p.boxes[role], p.box_counts[role], ring.address() + offset, row,
-                (block.units.begin + index) * kUnit, z[role], ring.full());
+    const int k = (block.units.begin + index) * kUnit;
+    const auto load = [&](Role role, uint32_t to, int row, bool to_pair) {
+      const WgmmaSource& source = p.sources[role];
+      const uint64_t policy = ptx::CachePolicy(source.read_once);
+      int x = source.k_outer ? row : k, left = source.boxes;
+      const int y = source.k_outer ? k : row;
+#pragma unroll 1
+      do {
+        to_pair ? ptx::CopyBoxToPair(to, &p.maps[role], x, y, z[role], ring.full(), policy)
+                : ptx::CopyBox(to, &p.maps[role], x, y, z[role], ring.full(), policy);
+        to += kBoxBytes, x += kBoxRows;
+      } while (--left > 0);
     };
-    load(kA, 0, block.row);
-    if (!block.diagonal) load(kB, p.a_bytes, block.col);
-    ptx::ArriveExpectingBytes(ring.full(), p.a_bytes + (block.diagonal ? 0 : p.b_bytes));
+    const int a_bytes = p.sources[kA].bytes, b_bytes = block.diagonal ? 0 : p.sources[kB].bytes;
+    load(kA, ring.address(), block.row, false);
+    if (kMayPair && p.schedule.paired) {
+      const int half = blockIdx.x % 2;
+      load(kB, ring.address() + a_bytes + half * b_bytes / 2, block.col + half * p.schedule.tile_cols / 2, true);
+    } else if (!block.diagonal) {
+      load(kB, ring.address() + a_bytes, block.col, false);
+    }
+    ptx::ArriveExpectingBytes(ring.full(), a_bytes + b_bytes);
   });
 }
 
@@ -36,8 +54,14 @@ struct Descriptors {
 };
 
 template <bool kBF16, bool kAOuter, bool kBOuter, int kFragments>
-SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const Descriptors& first, Ring& ring) {
-  const bool leader = threadIdx.x % 128 == 0;
+SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const Descriptors& first, bool paired, Ring& ring) {
+  const auto release = [&](uint32_t empty) {
+    if (kFragments * kFragmentCols >= kLeastPairedCols && paired) {
+      if (threadIdx.x % 64 == 0) ptx::ArriveAtRank(empty, threadIdx.x / 64 % 2);
+    } else if (threadIdx.x % 128 == 0) {
+      ptx::Arrive(empty);
+    }
+  };
   uint32_t previous = 0;
   int unit = 0;
   ptx::Pin(sums);
@@ -53,12 +77,12 @@ SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const De
     }
     ptx::WgmmaCommit();
     ptx::WgmmaWait<1>();
-    if (leader && unit > 0) ptx::Arrive(previous);
+    if (unit > 0) release(previous);
     previous = ring.empty();
     ring.Advance();
   } while (++unit < units);
   ptx::WgmmaWait<0>();
-  if (leader) ptx::Arrive(previous);
+  release(previous);
   ptx::Pin(sums);
 }
 
@@ -67,7 +91,7 @@ SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, c
   const uint32_t base = ptx::SharedAddress(shared_memory);
   const int b_line = block.diagonal ? 128 : p.b_line_bytes;
   const Descriptors first = {ptx::MatrixDescriptor(base + warp / 4 * kBoxBytes, 128, kBoxBytes),
-                             ptx::MatrixDescriptor(base + (block.diagonal ? 0 : p.a_bytes), b_line, kBoxBytes),
+                             ptx::MatrixDescriptor(base + (block.diagonal ? 0 : p.sources[kA].bytes), b_line, kBoxBytes),
                              static_cast<uint32_t>(b_line)};
   Runs runs = p.schedule.partition.RunsOf(block.units);
   RunTotal<float, kFragments, kTotalInRegisters> total;
@@ -75,12 +99,12 @@ SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, c
   for (int run = 0; run < runs.count(); ++run) {
     const int units = runs.Next();
     if (units == 0) break;  // Only an empty slice has an empty run.
-    if (p.boxes[kA].k_outer) {
-      p.boxes[kB].k_outer ? MultiplyRun<kBF16, true, true>(sums, units, first, ring)
-                  : MultiplyRun<kBF16, true, false>(sums, units, first, ring);
+    if (p.sources[kA].k_outer) {
+      p.sources[kB].k_outer ? MultiplyRun<kBF16, true, true>(sums, units, first, p.schedule.paired, ring)
+                  : MultiplyRun<kBF16, true, false>(sums, units, first, p.schedule.paired, ring);
     } else {
-      p.boxes[kB].k_outer ? MultiplyRun<kBF16, false, true>(sums, units, first, ring)
-                  : MultiplyRun<kBF16, false, false>(sums, units, first, ring);
+      p.sources[kB].k_outer ? MultiplyRun<kBF16, false, true>(sums, units, first, p.schedule.paired, ring)
+                  : MultiplyRun<kBF16, false, false>(sums, units, first, p.schedule.paired, ring);
     }
     total.Close(sums, run, runs.count());
   }
@@ -98,10 +122,10 @@ __global__ __launch_bounds__(kLoadThreads + 2 * 128, kResident) void SplitKWgmma
     const Inbox<float> inbox(p.inbox, p.to, block);
     float sums[kCols / kFragmentCols][4] = {};
     if (warp < 0) {
-      LoadSlice(p, block, inbox, warp + kLoadWarps);
+      LoadSlice<kCols >= kLeastPairedCols>(p, block, inbox, warp + kLoadWarps);
     } else {
       Ring ring(p.schedule);
-      StartConsuming(p.schedule, inbox, ring, warp, blockDim.x / 128 - 1);
+      StartConsuming(p.schedule, inbox, ring, warp, (blockDim.x / 128 - 1) << p.schedule.paired);
       Consume<kBF16, kTotalInRegisters>(sums, p, block, ring, warp);
       if (p.inbox.exit == Exit::kToOutput) {
         const int row = block.row + warp * kFragmentRows;

@@ -2,6 +2,7 @@
 #include "ffi/planner/candidates.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ffi/partition.h"
 #include "ffi/planner/cost.h"
@@ -70,8 +71,11 @@ class Lister {
   void ListWgmma(const Tile& tile) {
     if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
     for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
-      const Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
-      if (!Rereads(plan)) ListSplits(plan);
+      Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
+      if (Rereads(plan)) continue;
+      ListSplits(plan);
+      plan.paired = tile.cols >= kLeastPairedCols && p_.m > plan.tile_rows && !plan.mirror;
+      if (plan.paired) ListSplits(plan);
     }
   }
 
@@ -136,7 +140,8 @@ class Lister {
     }
     for (int cluster : {1, 2, 4, 8}) {
       const int64_t usable = ClusterCapacity(device_, cluster, 1) * cluster;
-      for (int64_t fill : {usable / 2, usable, 2 * usable}) {
+      for (int64_t fill : {usable / 2, usable * 3 / 4, usable, 2 * usable}) {
+        if (cluster > 1 && fill == usable * 3 / 4) continue;
         const int64_t groups = std::min({fill / (blocks * cluster), units_ / cluster, most_groups_});
         if (groups > 1) split(cluster, groups, true);
       }
@@ -144,7 +149,7 @@ class Lister {
   }
 
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
-    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma)) return false;
+    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma || plan.paired)) return false;
     if (cluster * groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
     if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
     return options_.reduction != Reduction::kWorkspace || (workspace && cluster == 1);
@@ -172,13 +177,13 @@ class Lister {
       if (resident > 1 && blocks <= ClusterCapacity(device_, cluster, resident / 2) * cluster) break;
       const int shared_bytes = (device_.shared_bytes + kReservedBytes) / resident - kReservedBytes;
       // Deep stages have less overhead, and shallow ones overlap better at the start and the end.
-      const int deep = StageDepth(plan, shared_bytes / 5, 2), shallow = StageDepth(plan, shared_bytes / 10, 4);
-      for (int depth : {deep, shallow}) {
-        plan.stage_k = depth;
+      plan.stage_k = 0;
+      for (int parts : {3, 5, 10}) {
+        const int depth = StageDepth(plan, shared_bytes / parts, parts < 10 ? 2 : 4);
+        if (std::exchange(plan.stage_k, depth) == depth) continue;
         Geometry geometry = GeometryOf(p_, plan);
         FitStages(p_, shared_bytes, plan, geometry);
         if (geometry.shared_bytes <= shared_bytes) Keep(plan, geometry);
-        if (shallow == deep) break;
       }
     }
   }

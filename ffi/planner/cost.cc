@@ -80,7 +80,7 @@ class Model {
 
   // A padded box also reads the start of the next tile's line.
   double Overhang(const StagedOperand& operand, int64_t tiles) const {
-    const bool reads_on = operand.copy == Copy::kBoxes && operand.pitch > operand.line_bytes && (!operand.k_outer || tiles > 1);
+    const bool reads_on = operand.copy == Copy::kBoxes && !operand.segmented && operand.pitch > operand.line_bytes && (!operand.k_outer || tiles > 1);
     return reads_on ? 128.0 / operand.line_bytes : 0;
   }
 
@@ -94,7 +94,8 @@ class Model {
 
     const double block_megabytes = slice_k_ * (a_bytes + b_bytes) / kMega;
     const double distinct = DistinctMegabytes() * blocks / blocks_, crowd = blocks / device_.multiprocessors;
-    const double rereads = std::max(0.0, blocks * block_megabytes / std::max(distinct, 1e-9) - 1);
+    const double from_l2 = blocks * slice_k_ * (a_bytes + b_bytes / (1 + plan_.paired)) / kMega;
+    const double rereads = std::max(0.0, from_l2 / std::max(distinct, 1e-9) - 1);
     const double overhang = by_bytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
     const double waste = c_[kShortLines] * by_bytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
                                                     g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
@@ -104,7 +105,7 @@ class Model {
     const auto time = [&](Cycles cycles) { return stages * (sharing * cycles.busy + cycles.waiting) / kCyclesPerMicrosecond; };
     // wgmma holds on to a stage until the next one has started.
     const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
-    return Blend({distinct * c_[kMemory] * (1 + waste), blocks * block_megabytes * c_[kL2] * (1 + overhang / 2),
+    return Blend({distinct * c_[kMemory] * (1 + waste), from_l2 * c_[kL2] * (1 + overhang / 2),
                   sharing * block_megabytes * c_[kPort], std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip],
                   time(Loading()), time(Computing())}) +
            blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];
@@ -174,6 +175,7 @@ class Model {
     const double megabytes = 1.0 * plan_.tile_rows * plan_.tile_cols * SizeOf(p_.accumulator()) / kMega;
     if (!tile.total_in_registers()) time += (plan_.runs - 1) * megabytes * plan_.k_warps * c_[kLocalTotal];
     time += megabytes / plan_.cluster * c_[plan_.workspace ? kDump : kOutput];
+    time += plan_.paired * c_[kPair];
     if (g_.exit != Exit::kThroughInbox) return time;
 
     const int fragments = CeilDiv(plan_.tile_rows, kFragmentRows) * CeilDiv(plan_.tile_cols, kFragmentCols);

@@ -83,9 +83,12 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
                      !KOuter(problem.b) && Aligned(problem, kA) && Aligned(problem, kB);
   // These follow the readers in ffi/cuda/fragments.cuh.
   const bool matrix_loads = mma && operand.aligned && (size == 2 || (size == 1 && (operand.permuted || (operand.k_outer && role == kA))));
-  const bool double_loads = mma && operand.aligned && size == 4 && (!operand.k_outer || role == kA);
-  const Access access = double_loads ? Access{8, operand.k_outer, operand.k_outer} : Access{size, operand.k_outer, size < 8};
-  operand.loads = matrix_loads ? 1 : double_loads || (size == 1 && operand.aligned && !operand.k_outer) ? 4 : 8;
+  const bool two_rows = mma && operand.k_outer && !matrix_loads && (size == 2 || size == 4) &&
+                        Aligned(problem, role, 2 * size) && (role == kA || plan.warp_cols > kFragmentCols) && !(plan.variant & 64);
+  const bool two_along_k = mma && !operand.k_outer && !matrix_loads && operand.aligned && (size == 1 || size == 4);
+  const Access access = two_rows ? Access{2 * size, true, true} : two_along_k && size == 4 ? Access{8, false, false} : Access{size, operand.k_outer, size < 8};
+  operand.interleaved = two_rows || (matrix_loads && size == 1 && operand.k_outer);
+  operand.loads = matrix_loads ? 1 : two_rows || two_along_k ? 4 : 8;
   // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
   const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
   const int first = least + static_cast<int>((operand.line_stride - least) & 15);
@@ -101,7 +104,7 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   operand.log2_packing = round ? 0 : __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
   operand.box_lines = static_cast<int>(operand.k_outer ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
-                     operand.pitch / size >> operand.log2_packing <= kMaxBox && !(plan.variant & 32);
+                     operand.pitch / size >> operand.log2_packing <= kMaxBox;
   if (operand.k_outer && operand.line_stride == operand.line_bytes) {
     // A narrow load has time for two passes over the banks, and more still cost less than a copy for each short line.
     const int free_conflicts = matrix_loads || access.element_bytes == 8 ? 1 : 2;
@@ -118,7 +121,8 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
     operand.copy = Copy::kBulk;
   }
   if (plan.variant & 2 && !operand.flat) operand.copy = Copy::kChunks;
-  if (plan.variant & 64 && operand.copy == Copy::kBoxes) operand.pitch = RoundUp(operand.line_bytes, 16);
+  const bool stages_on_grid = operand.k_outer || plan.stage_k <= kUnit || problem.k % (int64_t{plan.stage_k} * plan.slices) == 0;
+  operand.segmented = operand.copy == Copy::kBoxes && stages_on_grid && whole_line > operand.line_bytes && whole_line % operand.line_bytes == 0 && !(plan.variant & 32);
   operand.rounded = size < 4 || (round && operand.copy == Copy::kBoxes);
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
@@ -140,11 +144,11 @@ void PlaceInbox(const Plan& plan, Geometry& g) {
 
 bool KOuter(const Matrix& operand) { return operand.col_stride > 1 || operand.row_stride == 1; }
 
-bool Aligned(const Problem& problem, Role role) {
+bool Aligned(const Problem& problem, Role role, int bytes) {
   const Matrix& matrix = role == kA ? problem.a : problem.b;
   int64_t strides = KOuter(matrix) ? matrix.col_stride : matrix.row_stride;
   for (int axis = 0; axis < problem.batch.rank; ++axis) strides |= problem.batch.stride[role][axis];
-  return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % 16 == 0;
+  return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % bytes == 0;
 }
 
 // TMA takes strides below 2^40 bytes and 32-bit coordinates.
@@ -159,7 +163,7 @@ bool Mappable(const Problem& problem, Role role) {
 }
 
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
-  const int64_t tiles = problem.entries * TileOrder::Count(CeilDiv(problem.m, plan.tile_rows),
+  const int64_t tiles = problem.entries * TileOrder::Count(RoundUp(CeilDiv(problem.m, plan.tile_rows), 1 + plan.paired),
                                                            CeilDiv(problem.n, plan.tile_cols), Triangular(plan));
   return plan.kernel == Kernel::kGemv ? CeilDiv(tiles, kGemvWarps) : tiles;
 }
@@ -204,12 +208,13 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     g.threads = kLoadThreads + plan.tile_rows / plan.warp_rows * 128;
     g.a = Boxed(problem, kA, plan.tile_rows);
     g.b = Boxed(problem, kB, plan.tile_cols);
+    if (plan.paired && !g.b.k_outer) g.b.box_lines /= 2;
   } else {
     const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
     g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
     g.a = Padded(problem, plan, kA, a_rows);
     g.b = Padded(problem, plan, kB, plan.tile_cols);
-    g.interleaved = plan.kernel == Kernel::kFma || ((g.a.element_bytes == 1 || g.a.element_bytes == 4) && g.a.k_outer && g.a.aligned);
+    g.interleaved = plan.kernel == Kernel::kFma || g.a.interleaved;
   }
   g.b.offset = g.a.bytes;
   g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
@@ -217,14 +222,14 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (g.share_diagonal) g.b.rounded &= g.a.rounded;
   g.stage_bytes = g.a.bytes + g.b.bytes;
   const auto at_once = [](const StagedOperand& o) { return o.copy == Copy::kBoxes || (o.copy == Copy::kBulk && o.flat); };
-  g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b)) != bool(plan.variant & 512);
+  g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b));
 
   const auto unshared = [&](Role role) {
     const int64_t* strides = problem.batch.stride[role];
     return std::count(strides, strides + problem.batch.rank, 0) == 0;
   };
   g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA) && !(plan.variant & 1);
-  g.b.read_once = g.tiles_m == 1 && !plan.mirror && unshared(kB) && !(plan.variant & 1);
+  g.b.read_once = g.tiles_m == 1 + plan.paired && !plan.mirror && unshared(kB) && !(plan.variant & 1);
 
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {

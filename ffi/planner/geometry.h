@@ -40,9 +40,11 @@ struct StagedOperand {
   Copy copy = Copy::kChunks;
   uint8_t log2_packing = 0;  // A box's elements are this much larger than the operand's, so that it can be wider.
   int box_lines = 0;
+  bool segmented = false;  // The map cuts the operand's lines into the boxes' own, so that no padding is read.
   bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;    // Every line starts on a multiple of 16 bytes.
   bool flat = false;       // The lines adjoin, here and in global memory, and move as one.
+  bool interleaved = false;  // Two neighbouring rows are read at a time.
   bool permuted = false;  // Both operands are bytes, read four neighbours along K at a time.
   uint8_t loads = 0;  // Instructions that read 16 rows by 16 of K.
   bool rounded = false;  // It arrives as tf32 or narrower.
@@ -69,8 +71,8 @@ struct Geometry {
 
 bool KOuter(const Matrix& operand);
 
-// Whether the operand, its lines and its batch entries all start on multiples of 16 bytes.
-bool Aligned(const Problem& problem, Role role);
+// Whether the operand, its lines and its batch entries all start on multiples of `bytes`.
+bool Aligned(const Problem& problem, Role role, int bytes = 16);
 
 // Whether a tensor map can describe the operand.
 bool Mappable(const Problem& problem, Role role);

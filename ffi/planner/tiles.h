@@ -35,6 +35,7 @@ constexpr int kFragmentCols = 8;
 constexpr int kLoadWarps = 4;
 constexpr int kLoadThreads = kLoadWarps * 32;
 constexpr int kMathWarps = 8;
+constexpr int kLeastPairedCols = 128;
 constexpr int kFmaTile = 4;
 constexpr int kGemvWarps = 4;
 

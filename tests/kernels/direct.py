@@ -233,6 +233,6 @@ def reduction_of(plan):
     return "cluster" if plan.cluster > 1 else "none"
 
 
-def one_of_each(plans, key=lambda plan: (plan.kernel, reduction_of(plan))):
+def one_of_each(plans, key=lambda plan: (plan.kernel, plan.paired, reduction_of(plan))):
     """The planner's favourite among the plans of each kind."""
     return list({key(plan): plan for plan in reversed(plans)}.values())

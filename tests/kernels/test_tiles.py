@@ -30,7 +30,7 @@ def test_tile(kernel, math, rows, cols):
     rng = np.random.default_rng(0)
     sizes = [(3 * rows + 16, max(2 * cols, 16), 4240)]
     if kernel == "mma":
-        sizes.append((3 * rows - 5, 2 * cols - 1, 4229))
+        sizes += [(3 * rows - 5, 2 * cols - 1, 4229), (3 * rows - 6, 2 * cols - 2, 4230)]
     for m, n, k in sizes:
         for a_type, b_type in OPERANDS[math]:
             a, b = integers(rng, (m, k), a_type), integers(rng, (k, n), b_type)
@@ -79,5 +79,5 @@ def test_many_tiles(layout, swizzle):
     rng = np.random.default_rng(2)
     a, b = integers(rng, (2, 1304, 136), BF16), integers(rng, (2, 136, 1416), BF16)
     product = Product("cuda", a, b, layout, swizzle=swizzle)
-    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap)):
+    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, plan.paired)):
         product.check(plan)

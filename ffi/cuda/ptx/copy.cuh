@@ -49,6 +49,25 @@ SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, ui
       : "memory");
 }
 
+// The same, to the same place in both blocks of a cluster of two.
+SPLITK_DEVICE void CopyBoxToPair(uint32_t to, const void* map, int x, int y, int z, uint32_t barrier, uint64_t policy) {
+  SPLITK_HOPPER_ASM(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+      :
+      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
+SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, int w, uint32_t barrier, uint64_t policy) {
+  SPLITK_HOPPER_ASM(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 // Stores 16 bytes in block `rank` of the cluster and, unless that is this block, counts them on its barrier. Both
 // addresses are given as this block's own.
 SPLITK_DEVICE void StoreInCluster(uint32_t to, uint32_t barrier, uint32_t rank, uint32_t own_rank, uint4 value) {

@@ -42,6 +42,14 @@ SPLITK_DEVICE void Arrive(uint32_t barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
+// At the barrier in the same place in block `rank` of the cluster.
+SPLITK_DEVICE void ArriveAtRank(uint32_t barrier, uint32_t rank) {
+  SPLITK_HOPPER_ASM("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+                    :
+                    : "r"(barrier), "r"(rank)
+                    : "memory");
+}
+
 SPLITK_DEVICE void ExpectBytes(uint32_t barrier, int bytes) {
   SPLITK_HOPPER_ASM("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
