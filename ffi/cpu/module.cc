@@ -171,18 +171,22 @@ void BindTuning(nb::module_& module) {
     for (const Tile& t : kTiles) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
     return tiles;
   });
-  module.def(
-      "estimate",
-      [](const Call& call, const Device& device, const std::vector<Plan>& plans, const Costs& costs) {
-        const Problem problems[] = {DescribeForPlanner(call), Swapped(problems[0])};
-        std::vector<double> times;
-        for (const Plan& plan : plans) {
-          const Problem& problem = problems[plan.swap];
-          times.push_back(EstimateMicroseconds(problem, device, plan, GeometryOf(problem, plan), costs));
-        }
-        return times;
-      },
-      "call"_a, "device"_a, "plans"_a, "costs"_a);
+  const auto define = [&](const char* name, auto pick) {
+    module.def(
+        name,
+        [pick](const Call& call, const Device& device, const std::vector<Plan>& plans, const Costs& costs) {
+          const Problem problem = DescribeForPlanner(call), swapped = Swapped(problem);
+          std::vector<decltype(pick(Estimate{}))> values;
+          for (const Plan& plan : plans) {
+            const Problem& p = plan.swap ? swapped : problem;
+            values.push_back(pick(EstimateOf(p, device, plan, GeometryOf(p, plan), costs)));
+          }
+          return values;
+        },
+        "call"_a, "device"_a, "plans"_a, "costs"_a);
+  };
+  define("estimate", [](const Estimate& estimate) { return estimate.microseconds; });
+  define("features", [](const Estimate& estimate) { return estimate.features; });
 }
 
 void Bind(nb::module_& module) {

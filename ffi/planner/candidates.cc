@@ -2,6 +2,8 @@
 #include "ffi/planner/candidates.h"
 
 #include <algorithm>
+#include <cmath>
+#include <tuple>
 #include <utility>
 
 #include "ffi/partition.h"
@@ -14,6 +16,7 @@ namespace splitk {
 namespace {
 
 constexpr int64_t kMaxGrid = 0x7fffffff;
+constexpr double kHopeless = 1.5;  // No other ring would bring a plan back from this far behind.
 constexpr int64_t kMaxGemvK = kMaxRunUnits * kUnit;
 
 // Whether `count` parts of `size` cover an axis with no part that a smaller tile could do without.
@@ -106,6 +109,7 @@ class Lister {
     if (options_.reduction == Reduction::kCluster && !device_.hopper) return;
     for (int lanes = 1; lanes <= (k_outer ? 32 : 1) && lanes / 2 * width < p_.m; lanes *= 2) {
       const Plan plan = Tiled(Kernel::kGemv, width, 1, lanes, 1);
+      first_ring_ = plans_.size();
       Keep(plan, GeometryOf(p_, plan));
     }
   }
@@ -172,10 +176,13 @@ class Lister {
     plan.workspace = workspace;
     plan.workspace_bytes = workspace ? groups * WorkspaceBytesPerGroup(p_) : 0;
     plan.runs = RunsOf(plan);
+    first_ring_ = plans_.size();
     const int64_t blocks = BlocksPerSlice(p_, plan) * plan.slices;
-    for (int resident = 1; resident <= ResidentByRegisters(p_, plan); resident *= 2) {
-      if (resident > 1 && blocks <= ClusterCapacity(device_, cluster, resident / 2) * cluster) break;
-      const int shared_bytes = (device_.shared_bytes + kReservedBytes) / resident - kReservedBytes;
+    for (int share = 1; share <= std::max(ResidentByRegisters(p_, plan), 2); share *= 2) {
+      // A part of the shared memory lets blocks share a multiprocessor, and keeps slow consumers in step.
+      const bool crowded = blocks > ClusterCapacity(device_, cluster, share / 2) * cluster;
+      if (share > (plan.kernel == Kernel::kMma ? 2 : 1) && !crowded) break;
+      const int shared_bytes = (device_.shared_bytes + kReservedBytes) / share - kReservedBytes;
       // Deep stages have less overhead, and shallow ones overlap better at the start and the end.
       plan.stage_k = 0;
       for (int parts : {3, 5, 10}) {
@@ -183,7 +190,8 @@ class Lister {
         if (std::exchange(plan.stage_k, depth) == depth) continue;
         Geometry geometry = GeometryOf(p_, plan);
         FitStages(p_, shared_bytes, plan, geometry);
-        if (geometry.shared_bytes <= shared_bytes) Keep(plan, geometry);
+        if (geometry.shared_bytes > shared_bytes || !Keep(plan, geometry)) continue;
+        if (plans_.back().microseconds > kHopeless * fastest_) return;
       }
     }
   }
@@ -204,10 +212,16 @@ class Lister {
     return depth;
   }
 
-  void Keep(Plan plan, const Geometry& geometry) {
-    if (geometry.blocks > kMaxGrid) return;
-    plan.microseconds = EstimateMicroseconds(p_, device_, plan, geometry, kFittedCosts);
+  bool Keep(Plan plan, const Geometry& geometry) {
+    const auto same = [&](const Plan& o) {
+      return std::tie(o.slices, o.cluster, o.workspace, o.stage_k, o.stages) ==
+             std::tie(plan.slices, plan.cluster, plan.workspace, plan.stage_k, plan.stages);
+    };
+    if (geometry.blocks > kMaxGrid || std::any_of(plans_.begin() + first_ring_, plans_.end(), same)) return false;
+    plan.microseconds = EstimateOf(p_, device_, plan, geometry, kFittedCosts).Corrected();
+    fastest_ = std::min(fastest_, plan.microseconds);
     plans_.push_back(plan);
+    return true;
   }
 
   const Problem p_;
@@ -216,6 +230,8 @@ class Lister {
   const int64_t units_, most_groups_;
   std::vector<Plan>& plans_;
   Plan base_;
+  size_t first_ring_ = 0;  // The first plan with the current tile and split.
+  double fastest_ = INFINITY;
 };
 
 [[noreturn]] void Explain(const Problem& problem, const Device& device, int64_t workspace_bytes) {

@@ -54,14 +54,39 @@ class Model {
     return time + c_[kReduce] + rounds * c_[kReduceRound] + plan_.workspace_bytes / kMega * c_[kWorkspace];
   }
 
+  // Ratios and orders of magnitude. None of them tells one shape from its neighbours.
+  Features Describe(double microseconds) const {
+    const auto size = [](double value) { return std::log2(static_cast<float>(std::clamp(value, 1e-3, 1e9))); };
+    const auto flag = [](bool value) { return value ? 1.f : 0.f; };
+    const auto capped = [](double value, double most) { return static_cast<float>(std::min(value, most)); };
+    const bool tiled = plan_.kernel != Kernel::kGemv;
+    const double crowd = blocks_ / device_.multiprocessors, stages = tiled ? slice_k_ / plan_.stage_k : 1;
+    const Cycles math = tiled ? Computing() : Cycles{}, loading = tiled ? Loading() : Cycles{};
+    const auto share = [&](Cycles cycles) { return capped(stages * (cycles.busy + cycles.waiting) / kCyclesPerMicrosecond / microseconds, 2); };
+    const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * SizeOf(p_.b.dtype);
+    return {flag(plan_.kernel == Kernel::kWgmma), flag(plan_.kernel == Kernel::kFma), flag(!tiled), flag(plan_.workspace),
+            flag(plan_.paired), flag(plan_.mirror), flag(plan_.cluster > 1), flag(plan_.cluster > 2), flag(plan_.cluster > 8),
+            flag(plan_.slices == 1), flag(g_.a.k_outer), flag(g_.b.k_outer), flag(p_.epilogue.out.row_stride <= 1),
+            flag(g_.a.copy == Copy::kChunks), flag(g_.b.copy == Copy::kChunks), flag(g_.a.flat), flag(g_.b.flat),
+            flag(g_.tiles_m == 1), flag(g_.tiles_n == 1), flag(p_.entries == 1),
+            flag(blocks_ > ClusterCapacity(device_, plan_.cluster, 1) * plan_.cluster),
+            flag(2 * g_.shared_bytes < device_.shared_bytes), flag(p_.highest || g_.a.element_bytes == 8),
+            capped(crowd, 1), capped(crowd, 3), capped(rows_ / plan_.tile_rows, 1), capped(cols_ / plan_.tile_cols, 1),
+            share(math), share(loading), capped(DistinctMegabytes() * c_[kMemory] / microseconds, 2),
+            size(microseconds), size(crowd), size(plan_.tile_rows), size(plan_.tile_cols), size(plan_.cluster),
+            size(plan_.slices), size(plan_.k_warps), size(stages), size(std::max(plan_.stages, 1)), size(1 + g_.stage_bytes),
+            size(a_bytes), size(b_bytes), size(g_.tiles_n), size(g_.a.element_bytes)};
+  }
+
  private:
   // Parts of the chip work at once, but never overlap perfectly.
   double Blend(std::initializer_list<double> times) const {
     const double longest = std::max(times);
     if (longest == 0) return 0;
     double sum = 0;
-    for (double time : times) sum += 4 * time > longest ? std::pow(time / longest, c_[kBlend]) : 0;
-    return longest * std::pow(sum, 1 / c_[kBlend]);
+    const double power = c_[plan_.kernel == Kernel::kWgmma ? kBlendWgmma : kBlend];
+    for (double time : times) sum += 4 * time > longest ? std::pow(time / longest, power) : 0;
+    return longest * std::pow(sum, 1 / power);
   }
 
   double DistinctMegabytes() const {
@@ -99,15 +124,19 @@ class Model {
     const double overhang = by_bytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
     const double waste = c_[kShortLines] * by_bytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
                                                     g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
-                         c_[kOverhang] * overhang + (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
+                         c_[kOverhang] * overhang + (plan_.cluster > 2) * c_[kClustered] + (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
 
     const double stages = slice_k_ / plan_.stage_k;
     const auto time = [&](Cycles cycles) { return stages * (sharing * cycles.busy + cycles.waiting) / kCyclesPerMicrosecond; };
     // wgmma holds on to a stage until the next one has started.
     const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
-    return Blend({distinct * c_[kMemory] * (1 + waste), from_l2 * c_[kL2] * (1 + overhang / 2),
-                  sharing * block_megabytes * c_[kPort], std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip],
-                  time(Loading()), time(Computing())}) +
+    const double memory = std::hypot(distinct * c_[kMemory] * (1 + waste), from_l2 * c_[kL2Share]);
+    const double math = time(Computing());
+    // A deep ring lets some blocks run ahead, and those left behind need time to catch up.
+    const double lap = std::min(1.0, plan_.stages / stages);
+    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2), sharing * block_megabytes * c_[kPort],
+                  std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip], time(Loading()), math}) +
+           lap * (memory * c_[kLapMemory] + math * c_[plan_.kernel == Kernel::kWgmma ? kLapWgmma : kLapStaged]) +
            blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];
   }
 
@@ -174,7 +203,7 @@ class Model {
                   (c_[kFirstLoad] * Loading().waiting + c_[kLastMath] * (computing.busy + computing.waiting)) / kCyclesPerMicrosecond;
     const double megabytes = 1.0 * plan_.tile_rows * plan_.tile_cols * SizeOf(p_.accumulator()) / kMega;
     if (!tile.total_in_registers()) time += (plan_.runs - 1) * megabytes * plan_.k_warps * c_[kLocalTotal];
-    time += megabytes / plan_.cluster * c_[plan_.workspace ? kDump : kOutput];
+    time += megabytes / plan_.cluster * c_[plan_.workspace ? kDump : p_.epilogue.out.row_stride <= 1 ? kOutputDown : kOutputAcross];
     time += plan_.paired * c_[kPair];
     if (g_.exit != Exit::kThroughInbox) return time;
 
@@ -197,10 +226,10 @@ class Model {
 
 }  // namespace
 
-double EstimateMicroseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
-                            const Costs& costs) {
+Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry, const Costs& costs) {
   const Model model(problem, device, plan, geometry, costs);
-  return plan.kernel == Kernel::kGemv ? model.Gemv() : model.Tiled();
+  const double microseconds = plan.kernel == Kernel::kGemv ? model.Gemv() : model.Tiled();
+  return {microseconds, model.Describe(microseconds)};
 }
 
 }  // namespace splitk

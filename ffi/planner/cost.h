@@ -4,6 +4,7 @@
 #include <array>
 
 #include "ffi/plan.h"
+#include "ffi/planner/correction.h"
 #include "ffi/planner/geometry.h"
 
 namespace splitk {
@@ -23,8 +24,14 @@ constexpr Costs kFittedCosts = {
 #undef SPLITK_COST
 };
 
+struct Estimate {
+  double microseconds;  // By the formulas alone.
+  Features features;
+
+  double Corrected() const { return microseconds * Correction(features); }
+};
+
 // The problem is already swapped as the plan says.
-double EstimateMicroseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
-                            const Costs& costs);
+Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry, const Costs& costs);
 
 }  // namespace splitk

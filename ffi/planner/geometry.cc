@@ -97,6 +97,7 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
     if (Conflicts(access, matrix_loads, pitch) < Conflicts(access, matrix_loads, operand.pitch)) operand.pitch = pitch;
   }
 
+  if (plan.variant & 8 && operand.aligned) operand.pitch += 16;
   const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
   // TMA can round to tf32, but an operand that it does not load might then be rounded differently.
   const bool round = math == Math::kTf32 && size == 4 && plan.kernel == Kernel::kMma && !problem.options.batch_invariant &&
