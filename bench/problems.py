@@ -9,7 +9,7 @@ from jax_splitk._workspace import workspace_bytes
 
 PLAN_FIELDS = (
     *("kernel", "swap", "tile_rows", "tile_cols", "mirror", "slices", "runs", "cluster", "workspace"),
-    *("workspace_bytes", "warp_rows", "warp_cols", "k_warps", "stage_k", "stages", "paired", "copy_engine", "variant"),
+    *("workspace_bytes", "warp_rows", "warp_cols", "k_warps", "stage_k", "stages", "paired", "copy_engine"),
 )
 
 

@@ -35,6 +35,19 @@ SPLITK_INLINE void StoreAs(void* data, DType type, int64_t index, Real value) {
 template <class Acc>
 using RealOf = std::conditional_t<std::is_same_v<Acc, double>, double, float>;
 
+template <class Real>
+SPLITK_INLINE Real TimesSigmoid(Real x, Real logit) {
+#ifdef __CUDA_ARCH__
+  // The special function unit is good to a few units in the last place, and needs no branches.
+  if constexpr (std::is_same_v<Real, float>) {
+    return __fdividef(x, 1 + __expf(-logit));
+  } else
+#endif
+  {
+    return x / (1 + std::exp(-logit));
+  }
+}
+
 // Turns sums into results, a few at a time so that a GPU branches once for all of them. `load(matrix, role, values)`
 // reads the matching elements of an operand that is present.
 template <class Real, int kCount, class Load>
@@ -64,7 +77,7 @@ SPLITK_INLINE void ApplyEpilogue(const Epilogue& e, Real (&x)[kCount], Load load
   constexpr Real kCubic = static_cast<Real>(1.5957691216057308 * 0.044715);
   for (Real& value : x) {
     const Real logit = e.activation == Activation::kGelu ? value * std::fma(value * value, kCubic, kLinear) : value;
-    value /= Real{1} + std::exp(-logit);
+    value = TimesSigmoid(value, logit);
   }
 }
 

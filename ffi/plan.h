@@ -37,13 +37,14 @@ struct Plan {
   bool workspace = false;  // The slices / cluster sums go through the workspace to the reduce kernel.
   int64_t workspace_bytes = 0;
 
+  int variant = 0;  // Of the CPU's kernel.
+
   // The rest is for GPUs.
   int warp_rows = 0, warp_cols = 0;  // The compiled tile.
   int k_warps = 1;                   // Warps that share a part of the tile and take turns along K.
   int stage_k = 0, stages = 0;       // The ring in shared memory.
   bool paired = false;  // Two blocks, one above the other, share their loads of B.
   bool copy_engine = false;  // Hopper's, which fills the ring wherever it can.
-  int variant = 0;
   double microseconds = 0;  // The cost model's estimate.
 };
 

@@ -30,14 +30,41 @@ def fallback_reason(
     if "strided" in layouts:
         return "a batch axis is innermost, so the kernels would read with a stride"
     if platform == "cpu":
-        if k < 4096:
-            return f"K = {k} is too short to split"
-        return None if m * n <= 256 * 256 else f"an output of {m} x {n} keeps every core busy"
-
+        return _cpu_reason(m, n, k, layouts, symmetric)
     if "widened" in layouts:
         return "XLA widens the larger operand as it reads it, where the kernels would need a copy"
-    if k >= 256 and min(m, n) == 1 and max(m, n) <= 256:
-        return None
-    if k < 1024:
+    return _gpu_reason(batch, m, n, k, types, layouts, highest)
+
+
+def _cpu_reason(m: int, n: int, k: int, layouts: tuple[str, ...], symmetric: bool) -> str | None:
+    if k < 4096:
         return f"K = {k} is too short to split"
-    return None if batch * m * n <= 2**20 else f"an output of {batch * m * n} elements fills the GPU anyway"
+    if max(m, n) > 256:
+        return f"an output of {m} x {n} keeps every core busy"
+    if min(m, n) >= 2 and (layouts == ("outer", "outer") or (symmetric and m >= 8)):
+        return None
+    return "XLA's dot is as fast on a CPU unless K is outermost in both operands, or they are one array"
+
+
+def _gpu_reason(
+    batch: int, m: int, n: int, k: int, types: tuple[np.dtype, ...], layouts: tuple[str, ...], highest: bool
+) -> str | None:
+    sizes = [dtype.itemsize for dtype in types]
+    lines = [rows if layout == "outer" and rows > 1 else k for rows, layout in zip((m, n), layouts, strict=True)]
+    aligned = all(line * size % 16 == 0 for line, size in zip(lines, sizes, strict=True))
+    if aligned and batch >= 1024 and min(m, n) == 1 and max(m, n) <= 256 <= k and sizes[0] == sizes[1] > 1:
+        return None  # Many matrix-vector products, which have a kernel of their own.
+
+    # The kernel for aligned 16-bit operands has the least fixed cost, and the highest rate of arithmetic.
+    quickest = aligned and sizes == [2, 2]
+    if k < (2048 if quickest else 4096):
+        return f"K = {k} is too short to split"
+    if batch * m * n > 2**19:
+        return f"an output of {batch * m * n} elements fills the GPU anyway"
+
+    # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
+    suits_xla = aligned and k % 256 == 0
+    most_reuse = 160 if not suits_xla else 128 if quickest else 64 if highest or len(set(sizes)) > 1 else 40
+    if m * n > most_reuse * (m + n):
+        return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"
+    return None

@@ -133,10 +133,17 @@ template <Role kRole, bool kMayPermute>
 class ByteReader : Cursor {
  public:
   SPLITK_DEVICE ByteReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
+    // A swizzled operand is a series of boxes with lines of 128 bytes. Chunk c of line l lies at c ^ (l % 8).
+    const int twist = source_.swizzled ? Lane() % 8 * 16 : 0;
     if (source_.permuted) {
-      Place(row + Lane() % 16, Lane() / 16 * 16);
+      Place(row + Lane() % 16, 0);
+      twist_ = Keep(twist);
+      step_ = Keep(source_.swizzled ? source_.box_step : kSwizzledLine);
     } else if (interleaved()) {
-      Place(row + Lane() / 16 * 16, Lane() % 16);
+      const int first = row + Lane() / 16 * 16;
+      const auto place = [&](int r) { return source_.swizzled ? r / kSwizzledLine * source_.box_step + (r % kSwizzledLine ^ twist) : r; };
+      Place(place(first), Lane() % 16);
+      step_ = Keep(place(first + 32) - place(first));
     } else {
       Place(row + Lane() / 4, Lane() % 4 * 2);
     }
@@ -146,7 +153,7 @@ class ByteReader : Cursor {
   SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips], int stage, int k) const {
     const int at = At(stage, k);
     if constexpr (kMayPermute) {
-      if (source_.permuted) return LoadPermuted(r, at);
+      if (source_.permuted) return LoadPermuted(r, At(stage, 0), k);
     }
     if constexpr (kRole == kA) {
       if (interleaved()) {
@@ -195,14 +202,16 @@ class ByteReader : Cursor {
  private:
   // Gives a lane k = 4t to 4t + 3 instead, which is right if the other operand is read in the same way.
   template <int kDepth, int kStrips>
-  SPLITK_DEVICE void LoadPermuted(uint32_t (&r)[kDepth][kStrips], int at) const {
+  SPLITK_DEVICE void LoadPermuted(uint32_t (&r)[kDepth][kStrips], int at, int k) const {
 #pragma unroll
     for (int i = 0; i < CeilDiv(kDepth, 2) * CeilDiv(kStrips, 2); ++i) {
       const int d = i / CeilDiv(kStrips, 2) * 2, s = i % CeilDiv(kStrips, 2) * 2;
       // Where there is no second strip or step, its lanes point at the first one's lines.
-      const int back = (kStrips == 1 ? (Lane() & 8) * pitch_ : 0) + (kDepth == 1 ? Lane() & 16 : 0);
+      const uint32_t first = k + d * 16 + (kDepth == 1 ? 0 : Lane() & 16);
+      const int line = at + (s * 8 - (kStrips == 1 ? Lane() & 8 : 0)) * pitch_;
+      const int chunk = first / kSwizzledLine * step_ + (first % kSwizzledLine ^ twist_);
       uint32_t m[4];
-      ptx::LoadMatrices<false>(ptx::SharedAddress(shared_memory) + at + s * 8 * pitch_ + d * 16 - back, m[0], m[1], m[2], m[3]);
+      ptx::LoadMatrices<false>(ptx::SharedAddress(shared_memory) + line + chunk, m[0], m[1], m[2], m[3]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         if (d + j / 2 < kDepth && s + j % 2 < kStrips) r[d + j / 2][s + j % 2] = m[j];
@@ -213,11 +222,11 @@ class ByteReader : Cursor {
   // A transposing load of 16-bit elements gives a lane two neighbouring rows, which become its two strips.
   template <int kStrips>
   SPLITK_DEVICE void LoadInterleaved(uint32_t (&r)[kStrips], int at) const {
-    static_assert(kStrips % 4 == 0);
+    static_assert(kStrips == 4 || kStrips == 8);
 #pragma unroll
     for (int s = 0; s < kStrips; s += 4) {
       uint32_t m[4];
-      ptx::LoadMatrices<true>(ptx::SharedAddress(shared_memory) + at + s * 8, m[0], m[1], m[2], m[3]);
+      ptx::LoadMatrices<true>(ptx::SharedAddress(shared_memory) + at + s / 4 * step_, m[0], m[1], m[2], m[3]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) r[s + i] = __byte_perm(m[i / 2 * 2], m[i / 2 * 2 + 1], i % 2 ? 0x7531 : 0x6420);
     }
@@ -243,6 +252,9 @@ class ByteReader : Cursor {
     const float2 wide = __half22float2(BitCast<__half2>(pair));
     return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
   }
+
+  int twist_ = 0;
+  int step_ = 0;  // Bytes to the next 128 of K when permuted, and to the next 32 rows when interleaved.
 };
 
 // f32, or bf16 widened to it.

@@ -92,7 +92,8 @@ class Inbox {
     slot(row * p_.fragment_cols.value() + col)[k_warp * 32 + lane] = quad;
   }
 
-  // By every thread, last. The loading warps get here early, and have the first fragments' addresses ready in time.
+  // By every thread, last. The loading warps get here early. They start the epilogue's operands on their way, rehearse
+  // the stores, and have the first fragments' addresses ready in time.
   SPLITK_DEVICE void Collect() const {
     if (p_.exit != Exit::kThroughInbox) return;
     const uint32_t group = p_.cluster.Divide(blockIdx.y);
@@ -102,26 +103,33 @@ class Inbox {
       if (!clustered()) ptx::SyncBlock();
       return;
     }
-    bool waited = false;
+    bool rehearsal = index < kLoadWarps && !p_.overlaps && !to_.workspace && !to_.epilogue.plain, waited = false;
+    if (rehearsal) {
 #pragma unroll 1
-    for (; index < count; index += warps) {
-      uint32_t fragment = index * p_.cluster.value() + rank_;
-      const int col = block_.col + p_.fragment_cols.Pop(fragment) * kFragmentCols;
-      const int row = block_.row + fragment * kFragmentRows;
+      for (int other = index; other < min(count, warps); other += kLoadWarps) {
+        const Corner corner = CornerOf(other);
+        QuadWriter<Acc>(to_, block_.entry, 0, corner.row, corner.col, Lane()).Prefetch();
+      }
+    }
+#pragma unroll 1
+    while (index < count) {
+      const Corner corner = CornerOf(index);
       const auto add_sources = [&] {
+        if (rehearsal) return Quad<Acc>{};
         if (!waited) clustered() ? ptx::Wait(barrier(), 0) : ptx::SyncBlock();
         waited = true;
         return Sum(slot(index) + Lane());
       };
       if (to_.workspace) {
-        Quad<Acc>* const quad = InWorkspace<Acc>(to_, group, block_.entry, row, col) + Lane();
+        Quad<Acc>* const quad = InWorkspace<Acc>(to_, group, block_.entry, corner.row, corner.col) + Lane();
         const Quad<Acc> sum = add_sources();
-        if (Wanted(to_, row, col)) *quad = sum;
+        if (Wanted(to_, corner.row, corner.col)) *quad = sum;
       } else {
-        const QuadWriter<Acc> writer(to_, block_.entry, group * to_.slice_stride, row, col, Lane());
-        if (!waited) writer.Prefetch();
+        const QuadWriter<Acc> writer(to_, block_.entry, group * to_.slice_stride, rehearsal ? to_.m : corner.row, corner.col, Lane());
         writer(add_sources());
       }
+      index += rehearsal ? 0 : warps;
+      rehearsal = false;
     }
   }
 
@@ -133,6 +141,16 @@ class Inbox {
   SPLITK_DEVICE int sources() const { return p_.cluster.value() * p_.k_warps; }
   SPLITK_DEVICE int owned() const { return p_.cluster.Divide(p_.fragments + p_.cluster.value() - 1 - rank_); }
   SPLITK_DEVICE uint32_t barrier() const { return ptx::SharedAddress(shared_memory) + kBarrierOffset; }
+
+  struct Corner {
+    int row, col;
+  };
+
+  SPLITK_DEVICE Corner CornerOf(int index) const {
+    uint32_t fragment = index * p_.cluster.value() + rank_;
+    const int col = p_.fragment_cols.Pop(fragment);
+    return {block_.row + static_cast<int>(fragment) * kFragmentRows, block_.col + col * kFragmentCols};
+  }
 
   SPLITK_DEVICE Quad<Acc>* slot(int index) const {
     return reinterpret_cast<Quad<Acc>*>(shared_memory + p_.offset + index * sources() * kFragmentBytes);

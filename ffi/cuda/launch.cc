@@ -112,6 +112,7 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
                             role == kA ? plan.tile_rows : plan.tile_cols,
                             Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX),
 layout.box_lines * layout.pitch,
+RoundUp(layout.box_lines, 8) * layout.pitch,
 layout.log2_packing,
                             matrix.dtype,
                             layout.copy,
@@ -119,7 +120,7 @@ layout.log2_packing,
                             layout.aligned,
                             layout.flat,
                             layout.read_once,
-                            layout.rounded, layout.permuted, layout.interleaved};
+                            layout.rounded, layout.permuted, layout.interleaved, layout.swizzled};
   }
   const auto along = [&](int tile, int warp) { return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp); };
   params.stage_k = plan.stage_k;

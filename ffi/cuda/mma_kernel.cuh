@@ -55,7 +55,8 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
   const Inbox<Acc> inbox(p.inbox, p.to, block);
   if (warp < 0) LoadSlice(p, block, inbox, warp + kLoadWarps);
 
-  uint32_t k_warp = warp;
+  // Warps w and w + 4 share a scheduler. Opposite corners of the tile even out the work that a triangle leaves them.
+  uint32_t k_warp = warp >= 4 && blockDim.x == kStagedThreads ? warp ^ 3 : warp;
   const int fragment_row = p.warps_m.Pop(k_warp) * kRows, fragment_col = p.warps_n.Pop(k_warp) * kCols;
   Acc sums[kRows * kCols][4] = {};
   if (warp >= 0) {

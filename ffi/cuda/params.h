@@ -83,11 +83,11 @@ struct StagedSource {
   int offset, pitch;
   int rows, tile;
   Divisor segment;  // Elements of a line in each of the map's segments.
-  int box_bytes;
+  int box_bytes, box_step;  // What one box brings, and how far it lies from the next.
   uint8_t log2_packing;
   DType dtype;
   Copy copy;
-  bool k_outer, aligned, flat, read_once, rounded, permuted, interleaved;
+  bool k_outer, aligned, flat, read_once, rounded, permuted, interleaved, swizzled;
 };
 
 struct StagedParams {

@@ -84,15 +84,16 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   const uint32_t part = ring.address() + source.offset;
   if (SPLITK_HOPPER && source.copy == Copy::kBoxes) {
     const int entry = p.steps[role].CoordinateOf(p.to.batch, block.entry);
-    const int count = source.k_outer ? CeilDiv(depth, kUnit) : 1, line = source.k_outer ? k : row;
+    // Swizzled boxes follow each other along the lines. Padded ones hold a unit of K each, or all of K's lines.
+    const int count = source.swizzled ? CeilDiv(source.k_outer ? source.tile : depth, kSwizzledLine) : source.k_outer ? CeilDiv(depth, kUnit) : 1;
     uint32_t segment = source.k_outer ? row : k;
-    const int along = source.segment.Pop(segment) >> source.log2_packing;
+    int along = source.segment.Pop(segment) >> source.log2_packing, line = source.k_outer ? k : row;
     if (ptx::Elect()) {
       ptx::ExpectBytes(ring.full(), count * source.box_bytes);
 #pragma unroll 1
       for (int box = 0; box < count; ++box) {
-        ptx::CopyBox(part + box * source.box_bytes, &p.maps[role], along, segment, line + box * kUnit, entry, ring.full(),
-                     ptx::CachePolicy(source.read_once));
+        ptx::CopyBox(part + box * source.box_step, &p.maps[role], along, segment, line, entry, ring.full(), ptx::CachePolicy(source.read_once));
+        source.swizzled ? along += kSwizzledLine : line += kUnit;
       }
     }
     return;

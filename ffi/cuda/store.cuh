@@ -2,7 +2,8 @@
 // they are interleaved) of columns 2t and 2t + 1.
 //
 // This code runs once, cold, after the last byte has arrived, so each instruction adds its whole latency to the call.
-// That is why addresses are worked out apart from the stores, and why every branch covers a whole quad.
+// That is why addresses are worked out apart from the stores, why every branch covers a whole quad, and why idle
+// warps rehearse it on a row past the last, which brings the code into the caches and stores nothing.
 #pragma once
 
 #include <cstdint>

@@ -6,7 +6,7 @@
 namespace splitk {
 
 // Fills `map` with the axes (along a line, lines, batch), and a box of `layout.box_lines` lines as wide as the pitch.
-// For wgmma the lines are swizzled. For the other kernels there is one more axis, second, for a line's segments: where
+// Except for wgmma there is one more axis, second, for a line's segments: where
 // a box is wider than a segment TMA pads it with zeros, and reads nothing.
 BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool wgmma, CUtensorMap& map);
 

@@ -154,6 +154,7 @@ struct Tf32x3Math : FloatMath {
 template <int kRows, int kCols, int kDepth>
 class DoubleMath {
   DoubleReader a_, b_;
+  uint32_t wanted_ = 0;  // A bit per fragment. These products are slow enough to be worth skipping one by one.
   // A large tile has the registers for one instruction's depth at a time.
   static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 2 ? 2 : 4;
 
@@ -161,7 +162,13 @@ class DoubleMath {
   using Acc = double;
 
   SPLITK_DEVICE DoubleMath(const StagedParams& p, const Block& block, int row, int col)
-      : a_(p, kA, block, row), b_(p, kB, block, col) {}
+      : a_(p, kA, block, row), b_(p, kB, block, col) {
+#pragma unroll
+    for (int f = 0; f < kRows * kCols; ++f) {
+      wanted_ |= Wanted(p.to, block.row + row + f / kCols * kFragmentRows, block.col + col + f % kCols * kFragmentCols) << f;
+    }
+    wanted_ = Uniform(wanted_);
+  }
 
   SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], int stage, int k) const {
 #pragma unroll 1
@@ -172,7 +179,7 @@ class DoubleMath {
 #pragma unroll
       for (int n = 0; n < kValues * kRows * kCols; ++n) {
         const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2;
-        ptx::MmaDouble(sums[f], a[i][v], a[i + 1][v], b[f % kCols][v]);
+        if (kRows * kCols <= 2 || wanted_ >> f & 1) ptx::MmaDouble(sums[f], a[i][v], a[i + 1][v], b[f % kCols][v]);
       }
     }
   }

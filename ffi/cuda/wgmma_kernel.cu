@@ -12,7 +12,7 @@ namespace {
 
 // With K outermost a box has 64 rows. With K innermost one box holds the whole tile, which comes to the same stride.
 constexpr int kBoxRows = 64;
-constexpr int kBoxBytes = kBoxRows * kUnit * 2;
+[[maybe_unused]] constexpr int kBoxBytes = kBoxRows * kUnit * 2;
 
 template <bool kMayPair>
 SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Inbox<float>& inbox, int warp) {

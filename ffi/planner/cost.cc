@@ -145,8 +145,8 @@ class Model {
       const double lines = operand.flat ? 1 : operand.k_outer ? plan_.stage_k : rows;
       const double bytes = operand.flat ? 1.0 * operand.line_bytes * plan_.stage_k : operand.line_bytes;
       if (operand.copy == Copy::kBoxes) {
-        const double box_lines = plan_.kernel == Kernel::kWgmma ? 1.0 * operand.bytes / operand.pitch : lines;
-        return {box_lines * CeilDiv(operand.pitch, 128) * c_[kBoxLine], 0};
+        const double box_lines = operand.swizzled ? 1.0 * operand.bytes / operand.pitch : lines;
+        return {box_lines * CeilDiv(operand.pitch, 128) * c_[operand.swizzled ? kBoxLine : kPaddedLine], 0};
       }
       if (operand.copy == Copy::kBulk) return {0, lines * c_[kBulkLine]};
       const double passes = operand.flat ? bytes / 512 : lines / 4 * std::ceil((bytes + 15 * !operand.aligned) / 128);
@@ -189,7 +189,8 @@ class Model {
                                                   : kMmaHalf;
     const int warps = g_.threads / 32 - kLoadWarps;
     const double overheads = 16.0 / tile.step_k();
-    const double scheduler = tile.rows * tile.cols / 128.0 * c_[mma] + issue(g_.a, tile.rows) + issue(g_.b, tile.cols) +
+    const double computed = tile.math == Math::kF64 && plan_.mirror && g_.tiles_m * g_.tiles_n == 1 ? c_[kTriangle] : 1;
+    const double scheduler = computed * tile.rows * tile.cols / 128.0 * c_[mma] + issue(g_.a, tile.rows) + issue(g_.b, tile.cols) +
                              overheads * c_[kStepIssue];
     const double busy = std::hypot(warps * (shared(g_.a, tile.rows) + shared(g_.b, tile.cols)), CeilDiv(warps, 4) * scheduler);
     return {steps / plan_.k_warps * busy, steps / plan_.k_warps * overheads * c_[kStepLatency] + c_[kStageLatency]};

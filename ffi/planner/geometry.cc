@@ -66,6 +66,7 @@ StagedOperand Boxed(const Problem& problem, Role role, int tile) {
   operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile, 64) * 2 : kUnit * 2;
   operand.bytes = tile * kUnit * 2;
   operand.copy = Copy::kBoxes;
+  operand.swizzled = true;
   operand.box_lines = operand.k_outer ? kUnit : tile;
   return operand;
 }
@@ -84,11 +85,24 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   // These follow the readers in ffi/cuda/fragments.cuh.
   const bool matrix_loads = mma && operand.aligned && (size == 2 || (size == 1 && (operand.permuted || (operand.k_outer && role == kA))));
   const bool two_rows = mma && operand.k_outer && !matrix_loads && (size == 2 || size == 4) &&
-                        Aligned(problem, role, 2 * size) && (role == kA || plan.warp_cols > kFragmentCols) && !(plan.variant & 64);
+                        Aligned(problem, role, 2 * size) && (role == kA || plan.warp_cols > kFragmentCols);
   const bool two_along_k = mma && !operand.k_outer && !matrix_loads && operand.aligned && (size == 1 || size == 4);
   const Access access = two_rows ? Access{2 * size, true, true} : two_along_k && size == 4 ? Access{8, false, false} : Access{size, operand.k_outer, size < 8};
   operand.interleaved = two_rows || (matrix_loads && size == 1 && operand.k_outer);
   operand.loads = matrix_loads ? 1 : two_rows || two_along_k ? 4 : 8;
+  // TMA writes padded lines more slowly than swizzled ones, which matters at the rate that 8-bit operands need.
+  const int lines = operand.k_outer ? plan.stage_k : static_cast<int>(std::min<int64_t>(rows, tile));
+  const int width = operand.k_outer ? tile : plan.stage_k;
+  if (matrix_loads && size == 1 && plan.copy_engine && !plan.mirror && Mappable(problem, role) && width % kSwizzledLine == 0 && lines <= kMaxBox) {
+    operand.copy = Copy::kBoxes;
+    operand.swizzled = true;
+    operand.pitch = kSwizzledLine;
+    operand.line_bytes = width;
+    operand.box_lines = lines;
+    operand.bytes = tile * plan.stage_k;
+    return operand;
+  }
+
   // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
   const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
   const int first = least + static_cast<int>((operand.line_stride - least) & 15);
@@ -97,11 +111,10 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
     if (Conflicts(access, matrix_loads, pitch) < Conflicts(access, matrix_loads, operand.pitch)) operand.pitch = pitch;
   }
 
-  if (plan.variant & 8 && operand.aligned) operand.pitch += 16;
   const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
   // TMA can round to tf32, but an operand that it does not load might then be rounded differently.
   const bool round = math == Math::kTf32 && size == 4 && plan.kernel == Kernel::kMma && !problem.options.batch_invariant &&
-                     operand.pitch / size <= kMaxBox && !(plan.variant & 128);
+                     operand.pitch / size <= kMaxBox;
   operand.log2_packing = round ? 0 : __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
   operand.box_lines = static_cast<int>(operand.k_outer ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
@@ -112,18 +125,15 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
     const int tolerated = std::max(free_conflicts, Conflicts(access, matrix_loads, operand.pitch));
     operand.flat = !mma || operand.line_bytes < (plan.copy_engine && !boxes ? kLeastBulkLine : 64) ||
                    Conflicts(access, matrix_loads, operand.line_bytes) <= tolerated;
-    if (plan.variant & 256) operand.flat = false;
-    if (plan.variant & 4) operand.flat = true;
     if (operand.flat) operand.pitch = operand.line_bytes;
   }
   if (boxes && !operand.flat) {
     operand.copy = Copy::kBoxes;
-  } else if (plan.copy_engine && (operand.flat || operand.line_bytes >= kLeastBulkLine || plan.variant & 16)) {
+  } else if (plan.copy_engine && (operand.flat || operand.line_bytes >= kLeastBulkLine)) {
     operand.copy = Copy::kBulk;
   }
-  if (plan.variant & 2 && !operand.flat) operand.copy = Copy::kChunks;
   const bool stages_on_grid = operand.k_outer || plan.stage_k <= kUnit || problem.k % (int64_t{plan.stage_k} * plan.slices) == 0;
-  operand.segmented = operand.copy == Copy::kBoxes && stages_on_grid && whole_line > operand.line_bytes && whole_line % operand.line_bytes == 0 && !(plan.variant & 32);
+  operand.segmented = operand.copy == Copy::kBoxes && stages_on_grid && whole_line > operand.line_bytes && whole_line % operand.line_bytes == 0;
   operand.rounded = size < 4 || (round && operand.copy == Copy::kBoxes);
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
@@ -217,6 +227,10 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     g.b = Padded(problem, plan, kB, plan.tile_cols);
     g.interleaved = plan.kernel == Kernel::kFma || g.a.interleaved;
   }
+  if (g.a.swizzled || g.b.swizzled) {
+    // The pattern repeats every eight lines, and is tied to the address.
+    for (StagedOperand* operand : {&g.a, &g.b}) operand->bytes = RoundUp(operand->bytes, 8 * kSwizzledLine);
+  }
   g.b.offset = g.a.bytes;
   g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
   if (one_part && g.share_diagonal) g.b.bytes = 0;
@@ -229,8 +243,8 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     const int64_t* strides = problem.batch.stride[role];
     return std::count(strides, strides + problem.batch.rank, 0) == 0;
   };
-  g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA) && !(plan.variant & 1);
-  g.b.read_once = g.tiles_m == 1 + plan.paired && !plan.mirror && unshared(kB) && !(plan.variant & 1);
+  g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA);
+  g.b.read_once = g.tiles_m == 1 + plan.paired && !plan.mirror && unshared(kB);
 
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {

@@ -15,6 +15,7 @@ namespace splitk {
 constexpr int kBarrierBytes = 1024;
 constexpr int kReservedBytes = 1024;  // What the driver takes for each block.
 constexpr int kMaxStages = 12;
+constexpr int kSwizzledLine = 128;
 constexpr int kMaxBox = 256;  // Elements along each axis of a TMA box.
 
 enum class Copy : uint8_t {
@@ -40,6 +41,7 @@ struct StagedOperand {
   Copy copy = Copy::kChunks;
   uint8_t log2_packing = 0;  // A box's elements are this much larger than the operand's, so that it can be wider.
   int box_lines = 0;
+  bool swizzled = false;  // Instead of padded.
   bool segmented = false;  // The map cuts the operand's lines into the boxes' own, so that no padding is read.
   bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;    // Every line starts on a multiple of 16 bytes.

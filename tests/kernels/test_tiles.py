@@ -72,6 +72,18 @@ def test_multiply_add_kernels(kernel, batch, m, n, k, layout, dtype):
         product.check(plan)
 
 
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "layout"), [(BF16, I8, "NN"), (F16, E5M2, "NN"), (E4M3, E4M3, "NT"), (I8, I8, "NT")]
+)
+@pytest.mark.parametrize("k", [4096, 5008])
+def test_swizzled_bytes(k, a_type, b_type, layout):
+    """Aligned 8-bit operands are swizzled where a tile's lines are a multiple of 128 bytes."""
+    rng = np.random.default_rng(3)
+    product = Product("cuda", integers(rng, (24, k), a_type), integers(rng, (k, 656), b_type), layout)
+    for plan in one_of_each(product.candidates(), lambda p: (p.swap, p.warp_rows, p.warp_cols, p.tile_rows, p.stage_k)):
+        product.check(plan)
+
+
 @pytest.mark.parametrize("swizzle", ["identity", "horizontal"])
 @pytest.mark.parametrize("layout", ["NN", "TT"])
 def test_many_tiles(layout, swizzle):

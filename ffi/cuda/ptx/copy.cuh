@@ -15,7 +15,7 @@ SPLITK_DEVICE uint64_t CachePolicy(bool read_once) {
   return read_once ? first : normal;
 }
 
-SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 // Both addresses are multiples of 16.
 SPLITK_DEVICE void CopyChunk(uint32_t to, const void* from, uint64_t policy) {

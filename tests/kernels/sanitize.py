@@ -1,0 +1,83 @@
+"""Runs every kernel family and reduction under compute-sanitizer's four tools, then checks that it sees an overrun.
+
+    python tests/kernels/sanitize.py
+
+Each array is an allocation of its exact size, since XLA's memory pool would hide an overrun.
+"""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from direct import BF16, E4M3, F16, F32, F64, I8, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
+
+from jax_splitk import _cpu
+
+TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# Operand types, batch, m, n (0 for a Gram matrix), k, layout, and other options.
+PROBLEMS = [
+    (BF16, BF16, (), 24, 136, 2056, "NN", {"activation": "gelu", "bias": np.ones(136, np.float32)}),
+    (F16, F16, (2,), 136, 128, 1024, "TT", {}),
+    (BF16, BF16, (), 64, 0, 1024, "TN", {}),
+    (BF16, BF16, (), 17, 33, 2003, "NN", {}),
+    (BF16, BF16, (9,), 1, 32, 200, "NN", {}),
+    (F32, F32, (9,), 12, 1, 200, "NN", {}),
+    (F32, F32, (), 3, 3, 9001, "TN", {}),
+    (F32, F32, (), 64, 40, 1030, "TN", {"highest": True}),
+    (F32, F32, (), 257, 5, 1030, "TN", {}),
+    (F64, F64, (), 37, 0, 1001, "NT", {}),
+    (BF16, I8, (), 8, 256, 1024, "NN", {}),
+    (E4M3, E4M3, (), 16, 64, 2048, "NT", {}),
+    (I8, I8, (), 19, 21, 1001, "TN", {}),
+    (BF16, BF16, (), 16, 16, 200, "NT", {"partials": True, "slices": 6}),
+]
+
+
+def run_everything():
+    rng = np.random.default_rng(0)
+    seen = set()
+    for a_type, b_type, batch, m, n, k, layout, options in PROBLEMS:
+        b = integers(rng, (*batch, k, n), b_type) if n else None
+        product = Product("cuda", integers(rng, (*batch, m, k), a_type), b, layout, poison=False, **options)
+        # Of each kind, the plan with the fewest slices: its ring goes round most often.
+        plans = sorted(product.candidates(), key=lambda plan: -plan.slices)
+        for kind, plan in {(plan.kernel, plan.paired, reduction_of(plan)): plan for plan in plans}.items():
+            product.check(plan)
+            seen.add(kind)
+    assert {kernel for kernel, _, _ in seen} == {"wgmma", "mma", "fma", "gemv"}
+
+    partials, out = Memory("cuda", np.ones((40, 5, 7), np.float32)), Memory("cuda", np.zeros((5, 7), np.float32))
+    source = _cpu.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)
+    cuda().launch(_cpu.Call("reduce", a=source, out=_cpu.Array(F32, (5, 7), (M, N), out.address)), None, 0, 0)
+    assert (out.read() == 40).all()
+    print(f"{len(seen)} kinds of plan")
+
+
+def overrun():
+    """Claims one more row of output than there is."""
+    a, out = Memory("cuda", np.ones((5, 63), np.float32)), Memory("cuda", np.zeros((4, 5), np.float32))
+    operands = {name: _cpu.Array(F32, (5, 63), (rows, K), a.address) for name, rows in (("a", M), ("b", N))}
+    cuda().launch(_cpu.Call("gemm", **operands, out=_cpu.Array(F32, (5, 5), (M, N), out.address)), None, 0, 0)
+
+
+def under(tool, what):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, __file__, what]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def main():
+    if cuda() is None:
+        return "This needs a GPU."
+    with ThreadPoolExecutor() as pool:
+        planted = pool.submit(under, "memcheck", "overrun")
+        results = dict(zip(TOOLS, pool.map(under, TOOLS, ["everything"] * len(TOOLS)), strict=True))
+    for tool, result in results.items():
+        print(f"{tool}: {'clean' if result.returncode == 0 else 'FAILED'}\n{result.stdout}{result.stderr}")
+    caught = "Invalid __global__ write" in planted.result().stdout
+    print(f"planted overrun: {'caught' if caught else 'MISSED'}")
+    return int(not caught or any(result.returncode for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit({"": main, "everything": run_everything, "overrun": overrun}["".join(sys.argv[1:])]())
