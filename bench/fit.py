@@ -47,7 +47,7 @@ def read_sweeps(paths: list[Path]) -> list[Sweep]:
     def plan_of(row: dict[str, object]) -> _cpu.Plan:
         plan = _cpu.Plan()
         for field in PLAN_FIELDS:
-            setattr(plan, field, row.get(field, False))
+            setattr(plan, field, row[field])
         return plan
 
     sweeps = []

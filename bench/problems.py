@@ -52,7 +52,11 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
         batch = 1 if rng.random() < 0.8 else size(2, 200)
         precision = "default"
         if group in ("decode", "mixed"):
-            m, n, k = rng.choice([size(1, 32), size(8, 256, 8), size(1, 1024)]), size(64, 16384, 64), size(512, 32768, 256)
+            m, n, k = (
+                rng.choice([size(1, 32), size(8, 256, 8), size(1, 1024)]),
+                size(64, 16384, 64),
+                size(512, 32768, 256),
+            )
             layout = rng.choice(["NN", "NN", "NT"])
             pairs = [("bf16", "i8"), ("bf16", "f8"), ("f8", "f8"), ("i8", "i8"), ("bf16", "f32"), ("f32", "bf16")]
             a, b = rng.choice(pairs) if group == "mixed" else ("bf16", "bf16")

@@ -80,7 +80,8 @@ def explore(bench: Bench, plans: list[_cpu.Plan], count: int) -> list[tuple[_cpu
 def summary(row: dict[str, Any]) -> str:
     return (
         "{time:6.1f} {kernel:5} {tile_rows}x{tile_cols} of {warp_rows}x{warp_cols}, {slices} slices in {cluster}s, "
-        "{stages}x{stage_k}".format(**row) + " paired" * row["paired"]
+        "{stages}x{stage_k}".format(**row)
+        + " paired" * row["paired"]
     )
 
 

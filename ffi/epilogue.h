@@ -86,7 +86,8 @@ template <class Acc>
 class Writer {
  public:
   // `offset` moves the output alone, to one slice of the partials.
-  SPLITK_INLINE Writer(const Epilogue& epilogue, const Batch& batch, uint32_t entry, int64_t offset = 0) : e_(epilogue) {
+  SPLITK_INLINE Writer(const Epilogue& epilogue, const Batch& batch, uint32_t entry, int64_t offset = 0)
+      : e_(epilogue) {
     offsets_[kOut] = batch.Offset(kOut, entry) + offset;
     if (e_.plain) return;
     for (Role role : {kAlpha, kBeta, kC, kBias}) offsets_[role] = batch.Offset(role, entry);

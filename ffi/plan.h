@@ -43,9 +43,9 @@ struct Plan {
   int warp_rows = 0, warp_cols = 0;  // The compiled tile.
   int k_warps = 1;                   // Warps that share a part of the tile and take turns along K.
   int stage_k = 0, stages = 0;       // The ring in shared memory.
-  bool paired = false;  // Two blocks, one above the other, share their loads of B.
-  bool copy_engine = false;  // Hopper's, which fills the ring wherever it can.
-  double microseconds = 0;  // The cost model's estimate.
+  bool paired = false;               // Two blocks, one above the other, share their loads of B.
+  bool copy_engine = false;          // Hopper's, which fills the ring wherever it can.
+  double microseconds = 0;           // The cost model's estimate.
 };
 
 // A described device such as "H100" or "cpu". Throws std::invalid_argument, listing the known names, for any other.

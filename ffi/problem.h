@@ -77,6 +77,13 @@ struct Problem {
 
   bool empty() const { return m == 0 || n == 0 || entries == 0; }
 
+  // Of operand kA or kB, over all of its batch entries.
+  int64_t elements(Role role) const {
+    int64_t count = (role == kA ? m : n) * k;
+    for (int axis = 0; axis < batch.rank; ++axis) count *= batch.stride[role][axis] != 0 ? batch.size[axis].value() : 1;
+    return count;
+  }
+
   DType accumulator() const {
     if (a.dtype == DType::kF64) return DType::kF64;
     const bool integer = kind == Kind::kReduce ? a.dtype == DType::kI32 : a.dtype == DType::kI8 && b.dtype == a.dtype;

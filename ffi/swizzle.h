@@ -24,7 +24,10 @@ class TileOrder {
 
   // `rows` and `cols` count tiles as the kernel sees them. With `swapped`, its rows are the caller's N.
   TileOrder(Swizzle swizzle, uint32_t rows, uint32_t cols, bool symmetric, bool swapped)
-      : one_column_(cols == 1), symmetric_(symmetric), horizontal_(swizzle == Swizzle::kHorizontal), swapped_(swapped && !symmetric) {
+      : one_column_(cols == 1),
+        symmetric_(symmetric),
+        horizontal_(swizzle == Swizzle::kHorizontal),
+        swapped_(swapped && !symmetric) {
     const uint32_t along_m = swapped ? cols : rows, along_n = swapped ? rows : cols;
     // A band is walked row by row, so one band of every column is the horizontal order.
     const uint32_t band = horizontal_ ? along_n : along_m > kBand ? std::min(along_n, kBand) : 1;

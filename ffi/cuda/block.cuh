@@ -14,8 +14,8 @@ extern __shared__ __align__(1024) char shared_memory[];
 SPLITK_DEVICE int Lane() { return threadIdx.x % 32; }
 
 // These two pass a value through a shuffle. The compiler then keeps it in a register, instead of reading thread indices
-// and constants again inside the main loop, where their latency is exposed. The first is for a value that the whole warp
-// shares, which the compiler learns too.
+// and constants again inside the main loop, where their latency is exposed. The first is for a value that the whole
+// warp shares, which the compiler learns too.
 SPLITK_DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 SPLITK_DEVICE int Keep(int value) { return __shfl_sync(~0u, value, Lane()); }
 

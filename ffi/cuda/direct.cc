@@ -17,7 +17,8 @@ struct Owned {
   }
 };
 
-void Enqueue(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t bytes, cudaStream_t stream) {
+void Enqueue(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t bytes,
+             cudaStream_t stream) {
   Launch(Describe(call), plan ? &*plan : nullptr, {reinterpret_cast<void*>(workspace), bytes}, stream);
 }
 

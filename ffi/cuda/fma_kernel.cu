@@ -42,8 +42,8 @@ SPLITK_DEVICE void AddStage(Acc (&sums)[kFmaTile][kFmaTile], const RowReader<T>&
 }
 
 template <class T>
-__global__ __launch_bounds__(kStagedThreads, sizeof(T) == 8 ? 1 : 2) void SplitKFma(
-    const __grid_constant__ StagedParams p) {
+__global__ __launch_bounds__(kStagedThreads,
+                             sizeof(T) == 8 ? 1 : 2) void SplitKFma(const __grid_constant__ StagedParams p) {
   using Acc = AccumulatorOf<T>;
   const int warp = Warp() - kLoadWarps;
   const Block block(p.schedule);
@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kStagedThreads, sizeof(T) == 8 ? 1 : 2) void SplitK
     const int stride = kMathWarps * 32 / sharers;
     const Range slice = ElementsOf(p.schedule, block);
     Ring ring(p.schedule);
-    StartConsuming(p.schedule, inbox, ring, warp, kMathWarps);
+    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, kMathWarps);
 #pragma unroll 1
     for (int k = slice.begin; k < slice.end; k += p.stage_k) {
       const Range ks = {static_cast<int>(first_k), min(p.stage_k, slice.end - k)};

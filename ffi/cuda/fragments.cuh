@@ -1,8 +1,9 @@
 // Reads a stage into the registers that mma.sync takes, in any layout and at any alignment. Shared memory takes about
 // one load instruction in two cycles, however narrow, so each reader uses the widest loads that its layout allows.
 //
-// The unit is a strip: 8 rows by 16 of K, of which lane 4g + t holds k = 2t, 2t + 1, 2t + 8 and 2t + 9 of row g. A fragment of A is two
-// strips and one of B is one, and a load takes kDepth of them along K. Every layout puts the same k in the same place, so none changes a bit.
+// The unit is a strip: 8 rows by 16 of K, of which lane 4g + t holds k = 2t, 2t + 1, 2t + 8 and 2t + 9 of row g. A
+// fragment of A is two strips and one of B is one, and a load takes kDepth of them along K. Every layout puts the same
+// k in the same place, so none changes a bit.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +36,8 @@ class Cursor {
   // One load takes two neighbouring rows, so of each 16 a lane has rows 2g and 2g + 1 as its two strips.
   SPLITK_DEVICE bool interleaved() const { return source_.interleaved; }
 
-  // Elements (s, k) and (s + 1, k) of interleaved strips, as one value of type Pair. A last odd strip is not interleaved.
+  // Elements (s, k) and (s + 1, k) of interleaved strips, as one value of type Pair. A last odd strip is not
+  // interleaved.
   template <class T, class Pair, int kStrips>
   SPLITK_DEVICE Pair ReadInterleaved(int at, int s, int k) const {
     const int first = at + k * pitch_ + s * 8 * static_cast<int>(sizeof(T));
@@ -141,7 +143,9 @@ class ByteReader : Cursor {
       step_ = Keep(source_.swizzled ? source_.box_step : kSwizzledLine);
     } else if (interleaved()) {
       const int first = row + Lane() / 16 * 16;
-      const auto place = [&](int r) { return source_.swizzled ? r / kSwizzledLine * source_.box_step + (r % kSwizzledLine ^ twist) : r; };
+      const auto place = [&](int r) {
+        return source_.swizzled ? r / kSwizzledLine * source_.box_step + (r % kSwizzledLine ^ twist) : r;
+      };
       Place(place(first), Lane() % 16);
       step_ = Keep(place(first + 32) - place(first));
     } else {
@@ -272,9 +276,12 @@ class FloatReader : HalfReader<kRole> {
     // Visits each pair of neighbours along K, with the first one's k.
     const auto for_each = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < kDepth * kStrips * 2; ++i) visit(i / 2 / kStrips, i / 2 % kStrips, i % 2, i / 2 / kStrips * 16 + i % 2 * 8);
+      for (int i = 0; i < kDepth * kStrips * 2; ++i)
+        visit(i / 2 / kStrips, i / 2 % kStrips, i % 2, i / 2 / kStrips * 16 + i % 2 * 8);
     };
-    const auto set = [&](int d, int s, int pair, float x, float y) { r[d][s][2 * pair] = x, r[d][s][2 * pair + 1] = y; };
+    const auto set = [&](int d, int s, int pair, float x, float y) {
+      r[d][s][2 * pair] = x, r[d][s][2 * pair + 1] = y;
+    };
     const int at = At(stage, k);
     if (source_.dtype == DType::kBF16) {
       uint32_t bits[kDepth][kStrips][2];
@@ -337,8 +344,8 @@ class DoubleReader : Cursor {
   }
 };
 
-// After products with interleaved strips of B, a lane has columns 4t to 4t + 3 of each 16. This deals them out as usual.
-// Interleaved rows need no such step: they stay in their fragment, and the stores follow them.
+// After products with interleaved strips of B, a lane has columns 4t to 4t + 3 of each 16. This deals them out as
+// usual. Interleaved rows need no such step: they stay in their fragment, and the stores follow them.
 template <int kRows, int kCols, class Acc>
 SPLITK_DEVICE void OrderColumns(Acc (&sums)[kRows * kCols][4]) {
   const int from = (Lane() & ~3) + Lane() % 4 / 2;

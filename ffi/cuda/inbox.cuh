@@ -2,8 +2,8 @@
 //
 // A tile's fragments are dealt round-robin to the blocks of the cluster. Every warp pushes its fragments into their
 // owner's inbox, which is [fragment][source][lane] of quads, with the sources ordered by rank and then by warp along K.
-// The owner waits until its barrier has counted every byte, adds the sources in order, and stores the result. No block
-// reads another's memory, so each may leave as soon as it is done.
+// The owner waits for its own warps and until its barrier has counted the others' bytes, adds the sources in order, and
+// stores the result. No block reads another's memory, so each may leave as soon as it is done.
 //
 // The cluster barrier is used once, before the first push: it shows that every owner has started and, where the inbox
 // lies over the ring, that it has finished reading the ring.
@@ -21,11 +21,11 @@ class Inbox {
   SPLITK_DEVICE Inbox(const InboxParams& params, const Destination& to, const Block& block)
       : p_(params), to_(to), block_(block), rank_(clustered() ? ptx::ClusterRank() : 0) {}
 
-  // By one thread, before the block's first barrier. Each computing warp will arrive, and other blocks' bytes count.
-  SPLITK_DEVICE void Init(int warps) const {
+  // By one thread, before the block's first barrier.
+  SPLITK_DEVICE void Init() const {
     if (!clustered()) return;
-    ptx::InitBarrier(barrier(), warps);
-    ptx::ExpectBytes(barrier(), owned() * (sources() - p_.k_warps) * kFragmentBytes);
+    ptx::InitBarrier(barrier(), 1);
+    ptx::ArriveExpectingBytes(barrier(), owned() * (sources() - p_.k_warps) * kFragmentBytes);
   }
 
   // By every thread, after the block's first barrier.
@@ -82,8 +82,6 @@ class Inbox {
           address += 16;
         }
       });
-      __syncwarp();
-      if (ptx::Elect()) ptx::Arrive(base + kBarrierOffset);
     }
   }
 
@@ -99,10 +97,7 @@ class Inbox {
     const uint32_t group = p_.cluster.Divide(blockIdx.y);
     const int count = owned(), warps = blockDim.x / 32;
     int index = threadIdx.x / 32;
-    if (index >= count) {
-      if (!clustered()) ptx::SyncBlock();
-      return;
-    }
+    if (index >= count) return ptx::SyncBlock();
     bool rehearsal = index < kLoadWarps && !p_.overlaps && !to_.workspace && !to_.epilogue.plain, waited = false;
     if (rehearsal) {
 #pragma unroll 1
@@ -116,7 +111,8 @@ class Inbox {
       const Corner corner = CornerOf(index);
       const auto add_sources = [&] {
         if (rehearsal) return Quad<Acc>{};
-        if (!waited) clustered() ? ptx::Wait(barrier(), 0) : ptx::SyncBlock();
+        if (!waited) ptx::SyncBlock();
+        if (!waited && clustered()) ptx::Wait(barrier(), 0);
         waited = true;
         return Sum(slot(index) + Lane());
       };
@@ -125,7 +121,8 @@ class Inbox {
         const Quad<Acc> sum = add_sources();
         if (Wanted(to_, corner.row, corner.col)) *quad = sum;
       } else {
-        const QuadWriter<Acc> writer(to_, block_.entry, group * to_.slice_stride, rehearsal ? to_.m : corner.row, corner.col, Lane());
+        const QuadWriter<Acc> writer(to_, block_.entry, group * to_.slice_stride, rehearsal ? to_.m : corner.row,
+                                     corner.col, Lane());
         writer(add_sources());
       }
       index += rehearsal ? 0 : warps;

@@ -41,8 +41,9 @@ void Start(const void* kernel, const Grid& grid, const Params& params, const Dev
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{dim3(grid.x, grid.y), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                                  stream,               &attribute,         clustered || grid.dependent};
+  const cudaLaunchConfig_t config{
+      dim3(grid.x, grid.y), dim3(grid.threads),         static_cast<size_t>(grid.shared_bytes), stream,
+      &attribute,           clustered || grid.dependent};
   void* arguments[] = {const_cast<Params*>(&params)};
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
@@ -102,8 +103,10 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
   for (Role role : {kA, kB}) {
     const StagedOperand& layout = role == kA ? g.a : g.b;
     const Matrix& matrix = role == kA ? p.a : p.b;
+    const char* const data = static_cast<const char*>(matrix.data);
     params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
-    params.sources[role] = {static_cast<const char*>(matrix.data),
+    params.sources[role] = {data,
+                            data + p.elements(role) * layout.element_bytes,
                             layout.k_outer ? layout.element_bytes : layout.line_stride,
                             layout.k_outer ? layout.line_stride : layout.element_bytes,
                             layout.offset,
@@ -111,18 +114,23 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
                             static_cast<int>(role == kA ? p.m : p.n),
                             role == kA ? plan.tile_rows : plan.tile_cols,
                             Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX),
-layout.box_lines * layout.pitch,
-RoundUp(layout.box_lines, 8) * layout.pitch,
-layout.log2_packing,
+                            layout.box_lines * layout.pitch,
+                            RoundUp(layout.box_lines, 8) * layout.pitch,
+                            layout.log2_packing,
                             matrix.dtype,
                             layout.copy,
                             layout.k_outer,
                             layout.aligned,
                             layout.flat,
                             layout.read_once,
-                            layout.rounded, layout.permuted, layout.interleaved, layout.swizzled};
+                            layout.rounded,
+                            layout.permuted,
+                            layout.interleaved,
+                            layout.swizzled};
   }
-  const auto along = [&](int tile, int warp) { return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp); };
+  const auto along = [&](int tile, int warp) {
+    return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
+  };
   params.stage_k = plan.stage_k;
   params.warps_m = along(plan.tile_rows, plan.warp_rows);
   params.warps_n = along(plan.tile_cols, plan.warp_cols);
@@ -150,16 +158,21 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
 
   if (plan.kernel == Kernel::kGemv) {
     const uint32_t tiles = static_cast<uint32_t>(p.entries * g.tiles_m);
-    const GemvParams params{order, tiles, k, plan.tile_rows, plan.tile_rows / plan.warp_rows, g.a.k_outer, p.a, p.b, to};
+    const GemvParams params{order, tiles, k, plan.tile_rows, plan.tile_rows / plan.warp_rows, g.a.k_outer,
+                            p.a,   p.b,   to};
     return Start(GemvKernel(p.a.dtype), grid, params, device, stream);
   }
 
   const auto start = [&](const void* kernel, auto&& params) {
     const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
-    params.schedule = {plan.tile_rows, plan.tile_cols, k, plan.stages, g.stage_bytes, g.share_diagonal, g.in_order, plan.paired,
-                       Partition(p.k, plan.slices, plan.runs), order};
-    params.inbox = {Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
-                    plan.k_warps, g.inbox_offset, g.exit, g.inbox_overlaps};
+    params.schedule = {plan.tile_rows, plan.tile_cols, k,
+                       plan.stages,    g.stage_bytes,  g.share_diagonal,
+                       g.in_order,     plan.paired,    Partition(p.k, plan.slices, plan.runs),
+                       order};
+    params.inbox = {
+        Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
+        plan.k_warps,          g.inbox_offset,         g.exit,
+        g.inbox_overlaps};
     params.to = to;
     Start(kernel, grid, params, device, stream);
   };
@@ -172,7 +185,8 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
   if (!plan.workspace) return;
   const ReduceParams params = ReduceParamsOf(to, groups, p.options.batch_invariant);
   const int64_t blocks = CeilDiv(int64_t{to.group_fragments} * 32, 1 << params.log2_width);
-  Start(ReduceWorkspaceKernel(p.accumulator()), {blocks, 1, kReduceThreads, 0, 1, 1, device.hopper}, params, device, stream);
+  Start(ReduceWorkspaceKernel(p.accumulator()), {blocks, 1, kReduceThreads, 0, 1, 1, device.hopper}, params, device,
+        stream);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 namespace splitk {
 
-const void* MmaKernel8Bit(const Tile& tile) { return FindMmaKernel<Math::kByteF16, Math::kByteBF16, Math::kFp8, Math::kInt8>(tile); }
+const void* MmaKernel8Bit(const Tile& tile) {
+  return FindMmaKernel<Math::kByteF16, Math::kByteBF16, Math::kFp8, Math::kInt8>(tile);
+}
 
 }  // namespace splitk

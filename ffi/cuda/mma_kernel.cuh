@@ -36,7 +36,8 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
       const int end = min(step + kStepK, steps.end);
 #pragma unroll 4
       for (int k = step; k < end; ++k) {
-        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.dtype, 0), LoadAs<float>(b_row + k * b.k_bytes, b.dtype, 0), sum);
+        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.dtype, 0), LoadAs<float>(b_row + k * b.k_bytes, b.dtype, 0),
+                   sum);
       }
     }
     copy[i] = sum;
@@ -62,7 +63,7 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
   if (warp >= 0) {
     const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
     Ring ring(p.schedule);
-    StartConsuming(p.schedule, inbox, ring, warp, blockDim.x / 32 - kLoadWarps);
+    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, blockDim.x / 32 - kLoadWarps);
     const WarpMath math(p, block, row, col);
     const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
                         (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
@@ -118,8 +119,9 @@ const void* FindMmaKernel(const Tile& tile) {
   return FindTile(tile, [](auto index) -> const void* {
     constexpr Tile kTile = kTiles[index];
     if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
-      return reinterpret_cast<const void*>(SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols,
-                                                     kTile.step_k(), kTile.total_in_registers(), kTile.resident_blocks()>);
+      return reinterpret_cast<const void*>(
+          SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
+                    kTile.total_in_registers(), kTile.resident_blocks()>);
     }
     return nullptr;
   });

@@ -12,8 +12,8 @@
 
 namespace splitk {
 
-// Grid x is (batch entry, tile), and grid y is the slice. A cluster is a group of neighbouring slices or, with `paired`,
-// two tiles one above the other, which `order` counts as one.
+// Grid x is (batch entry, tile), and grid y is the slice. A cluster is a group of neighbouring slices or, with
+// `paired`, two tiles one above the other, which `order` counts as one.
 struct Schedule {
   int tile_rows, tile_cols;
   int k;
@@ -78,11 +78,11 @@ struct WgmmaParams {
 
 // See StagedOperand.
 struct StagedSource {
-  const char* data;
+  const char *data, *end;
   int64_t row_bytes, k_bytes;  // The strides in global memory.
   int offset, pitch;
   int rows, tile;
-  Divisor segment;  // Elements of a line in each of the map's segments.
+  Divisor segment;          // Elements of a line in each of the map's segments.
   int box_bytes, box_step;  // What one box brings, and how far it lies from the next.
   uint8_t log2_packing;
   DType dtype;

@@ -23,14 +23,14 @@ SPLITK_DEVICE void Join(const Schedule& schedule, const Inbox<Acc>& inbox) {
   }
 }
 
-// `load(index)` starts the copies of the slice's stage of that index, with the whole warp, and arrives once at
-// `ring.full()`.
-template <class Acc, class Load>
+// `load(index)` starts the copies of the slice's stage of that index, with the whole warp, and arrives at
+// `ring.full()` kArrivals times in all.
+template <int kArrivals, class Acc, class Load>
 SPLITK_DEVICE void Produce(const Schedule& schedule, const Inbox<Acc>& inbox, Ring& ring, int warp, int count,
                            Load load) {
   const int turn = min(kLoadWarps, schedule.stages);
   if (ptx::Elect()) {
-    ptx::InitBarrier(ring.full(), 1);
+    ptx::InitBarrier(ring.full(), kArrivals);
     ptx::FenceBarrierInit();
   }
   __syncwarp();
@@ -52,17 +52,17 @@ SPLITK_DEVICE void Produce(const Schedule& schedule, const Inbox<Acc>& inbox, Ri
 }
 
 // `readers` arrivals release a stage. `warp` counts computing warps.
-template <class Acc>
+template <int kArrivals, class Acc>
 SPLITK_DEVICE void StartConsuming(const Schedule& schedule, const Inbox<Acc>& inbox, const Ring& ring, int warp,
                                   int readers) {
   const int warps = blockDim.x / 32 - kLoadWarps;
   if (ptx::Elect()) {
 #pragma unroll 1
     for (int stage = warp; stage < schedule.stages; stage += warps) {
-      if (stage >= kLoadWarps) ptx::InitBarrier(ring.full(stage), 1);
+      if (stage >= kLoadWarps) ptx::InitBarrier(ring.full(stage), kArrivals);
       ptx::InitBarrier(ring.empty(stage), readers);
     }
-    if (warp == warps - 1) inbox.Init(warps);
+    if (warp == warps - 1) inbox.Init();
     ptx::FenceBarrierInit();
   }
   __syncwarp();

@@ -1,6 +1,6 @@
 // The loading side of the kernels that take any size and alignment. Operands go into the ring as they lie in memory;
-// ffi/planner/geometry.h has the layout. The end of K is filled with zeros up to a whole unit or stage, so the computing
-// side checks no bound.
+// ffi/planner/geometry.h has the layout. The end of K is filled with zeros up to a whole unit or stage, so the
+// computing side checks no bound.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 namespace splitk {
 
 constexpr int kStagedThreads = kLoadThreads + kMathWarps * 32;
+constexpr int kStagedArrivals = 33;  // Each lane for its chunks, and one for all else that the warp did.
 
 // The part of K that a block covers, in elements.
 SPLITK_DEVICE Range ElementsOf(const Schedule& schedule, const Block& block) {
@@ -51,9 +52,9 @@ struct Lines {
 
   // Calls `copy` for this lane's share of the aligned chunks that cover the lines, with each one's line and its offset
   // from the start of that line, which may be negative.
-  template <int kLanesPerLine, class CopyOne>
+  template <int kLanesPerLine, int kUnroll, class CopyOne>
   SPLITK_DEVICE void ForEachChunk(CopyOne copy) const {
-    constexpr int kLinesAtOnce = 32 / kLanesPerLine, kStep = 16 * kLanesPerLine, kUnroll = 4;
+    constexpr int kLinesAtOnce = 32 / kLanesPerLine, kStep = 16 * kLanesPerLine;
     const int first = Lane() / kLanesPerLine, skip = Lane() % kLanesPerLine * 16;
     uint32_t t = to + first * pitch + skip;
     const char* f = from + first * stride + skip;
@@ -77,22 +78,36 @@ struct Lines {
   }
 };
 
+// For a chunk that is not wholly inside its operand, whose address a copy instruction must never see.
+SPLITK_DEVICE void CopyLastChunk(uint32_t to, const char* from, int bytes) {
+  uint32_t words[4] = {};
+  if (bytes > 0) {
+#pragma unroll
+    for (int i = 0; i < 15; ++i) words[i / 4] |= i < bytes ? uint32_t{static_cast<uint8_t>(from[i])} << i % 4 * 8 : 0;
+  }
+  *static_cast<uint4*>(__cvta_shared_to_generic(to)) = {words[0], words[1], words[2], words[3]};
+}
+
 // Starts the copies of `depth` of K from `k` on. By one whole warp.
-SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& block, int k, int depth, const Ring& ring) {
+SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& block, int k, int depth,
+                               const Ring& ring) {
   const StagedSource& source = p.sources[role];
   const int row = role == kA ? block.row : block.col;
   const uint32_t part = ring.address() + source.offset;
   if (SPLITK_HOPPER && source.copy == Copy::kBoxes) {
     const int entry = p.steps[role].CoordinateOf(p.to.batch, block.entry);
     // Swizzled boxes follow each other along the lines. Padded ones hold a unit of K each, or all of K's lines.
-    const int count = source.swizzled ? CeilDiv(source.k_outer ? source.tile : depth, kSwizzledLine) : source.k_outer ? CeilDiv(depth, kUnit) : 1;
+    const int count = source.swizzled  ? CeilDiv(source.k_outer ? source.tile : depth, kSwizzledLine)
+                      : source.k_outer ? CeilDiv(depth, kUnit)
+                                       : 1;
     uint32_t segment = source.k_outer ? row : k;
     int along = source.segment.Pop(segment) >> source.log2_packing, line = source.k_outer ? k : row;
     if (ptx::Elect()) {
       ptx::ExpectBytes(ring.full(), count * source.box_bytes);
 #pragma unroll 1
       for (int box = 0; box < count; ++box) {
-        ptx::CopyBox(part + box * source.box_step, &p.maps[role], along, segment, line, entry, ring.full(), ptx::CachePolicy(source.read_once));
+        ptx::CopyBox(part + box * source.box_step, &p.maps[role], along, segment, line, entry, ring.full(),
+                     ptx::CachePolicy(source.read_once));
         source.swizzled ? along += kSwizzledLine : line += kUnit;
       }
     }
@@ -118,38 +133,39 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   const auto lines_of = [&](int d) {
     return Lines{part + shift,
                  from,
-                 source.flat ? 1 : source.k_outer ? d : rows,
+                 source.flat      ? 1
+                 : source.k_outer ? d
+                                  : rows,
                  source.flat ? d * source.pitch : (source.k_outer ? rows : d) * size,
                  source.pitch,
                  source.k_outer ? source.k_bytes : source.row_bytes};
   };
   const Lines lines = lines_of(depth);
   if (SPLITK_HOPPER && whole && source.copy == Copy::kBulk) return lines.CopyInBulk(ring.full(), policy);
-  const auto for_each_chunk = [&](const Lines& all, auto copy) {
-    source.flat ? all.ForEachChunk<32>(copy) : all.ForEachChunk<8>(copy);
-  };
   if (whole) {
-    for_each_chunk(lines, [&](uint32_t to, const char* chunk, int, int) { ptx::CopyChunk(to, chunk, policy); });
-  } else {
-    for_each_chunk(lines_of(padded), [&](uint32_t to, const char* chunk, int line, int byte) {
-      const int valid = line < lines.count ? min(max(lines.bytes - byte, 0), 16) : 0;
-      ptx::CopyPartialChunk(to, valid ? chunk : from - shift, valid);
-    });
+    const auto copy = [&](uint32_t to, const char* chunk, int, int) { ptx::CopyChunk(to, chunk, policy); };
+    return source.flat ? lines.ForEachChunk<32, 4>(copy) : lines.ForEachChunk<8, 4>(copy);
   }
-  ptx::HoldUntilCopied(ring.full());
+  const auto copy = [&](uint32_t to, const char* chunk, int line, int byte) {
+    const int valid = line < lines.count ? min(max(lines.bytes - byte, 0), 16) : 0;
+    chunk + 16 <= source.end ? ptx::CopyPartialChunk(to, chunk, valid) : CopyLastChunk(to, chunk, valid);
+  };
+  source.flat ? lines_of(padded).ForEachChunk<32, 1>(copy) : lines_of(padded).ForEachChunk<8, 1>(copy);
 }
 
 template <class Acc>
 SPLITK_DEVICE void LoadSlice(const StagedParams& p, const Block& block, const Inbox<Acc>& inbox, int warp) {
   const Range slice = ElementsOf(p.schedule, block);
   Ring ring(p.schedule, warp);
-  Produce(p.schedule, inbox, ring, warp, (slice.size() + p.stage_k - 1) >> (__ffs(p.stage_k) - 1), [&](int index) {
-    const int k = slice.begin + index * p.stage_k, depth = min(p.stage_k, slice.end - k);
-    LoadOperand(p, kA, block, k, depth, ring);
-    if (!block.diagonal) LoadOperand(p, kB, block, k, depth, ring);
-    __syncwarp();
-    if (ptx::Elect()) ptx::Arrive(ring.full());
-  });
+  Produce<kStagedArrivals>(p.schedule, inbox, ring, warp, (slice.size() + p.stage_k - 1) >> (__ffs(p.stage_k) - 1),
+                           [&](int index) {
+                             const int k = slice.begin + index * p.stage_k, depth = min(p.stage_k, slice.end - k);
+                             LoadOperand(p, kA, block, k, depth, ring);
+                             if (!block.diagonal) LoadOperand(p, kB, block, k, depth, ring);
+                             __syncwarp();
+                             ptx::ArriveAfterCopies(ring.full());
+                             if (ptx::Elect()) ptx::Arrive(ring.full());
+                           });
 }
 
 SPLITK_DEVICE void PrefetchMaps(const StagedParams& p) {

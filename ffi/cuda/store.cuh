@@ -22,9 +22,11 @@ SPLITK_DEVICE bool Wanted(const Destination& to, int row, int col) {
 
 // Lane 0's quad of the fragment at (row, col). Other fragments of that row follow it.
 template <class Acc>
-SPLITK_DEVICE Quad<Acc>* InWorkspace(const Destination& to, uint32_t group, uint32_t entry, uint32_t row, uint32_t col) {
+SPLITK_DEVICE Quad<Acc>* InWorkspace(const Destination& to, uint32_t group, uint32_t entry, uint32_t row,
+                                     uint32_t col) {
   const uint32_t fragment = (entry * to.fragment_rows.value() + row / kFragmentRows) * to.fragment_cols.value();
-  return static_cast<Quad<Acc>*>(to.workspace) + (uint64_t{group} * to.group_fragments + fragment + col / kFragmentCols) * 32;
+  return static_cast<Quad<Acc>*>(to.workspace) +
+         (uint64_t{group} * to.group_fragments + fragment + col / kFragmentCols) * 32;
 }
 
 // Where a lane's quad lies in the result, or with `mirrored`, where its mirror image does.
@@ -80,7 +82,7 @@ class QuadAddress {
   template <class T, class Stores>
   SPLITK_DEVICE void WithStore(Stores stores) const {
     const auto as = [&](auto convert) {
-      stores([&](const bool(&valid)[4], const T(&values)[4]) {
+      stores([&](const bool (&valid)[4], const T(&values)[4]) {
         using Stored = decltype(convert(T{}));
         ForEach<Stored>(valid, [&](int i, Stored& element) { element = convert(values[i]); });
       });
@@ -112,8 +114,14 @@ class QuadWriter {
  public:
   // `offset` moves the output alone, in elements. Everything that does not need the sums happens here.
   SPLITK_DEVICE QuadWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col, int lane)
-      : to_(to), entry_(entry), offset_(offset + Offset(kOut)), row_(row), col_(col), lane_(lane),
-        place_(to, row, col, lane), out_(to.epilogue.out, offset_, place_) {}
+      : to_(to),
+        entry_(entry),
+        offset_(offset + Offset(kOut)),
+        row_(row),
+        col_(col),
+        lane_(lane),
+        place_(to, row, col, lane),
+        out_(to.epilogue.out, offset_, place_) {}
 
   // Starts the epilogue's vectors on their way from memory.
   SPLITK_DEVICE void Prefetch() const {
@@ -144,7 +152,8 @@ class QuadWriter {
 
   SPLITK_DEVICE void Write(const QuadPlace& place, const QuadAddress& out, const Quad<Acc>& sums) const {
     if constexpr (std::is_integral_v<Acc>) {
-      if (to_.epilogue.out.dtype == DType::kI32) return out.WithStore<Acc>([&](auto store) { store(place.valid, sums.v); });
+      if (to_.epilogue.out.dtype == DType::kI32)
+        return out.WithStore<Acc>([&](auto store) { store(place.valid, sums.v); });
     }
     Real values[4] = {Real(sums.v[0]), Real(sums.v[1]), Real(sums.v[2]), Real(sums.v[3])};
     if (__builtin_expect(!to_.epilogue.plain, 0)) {

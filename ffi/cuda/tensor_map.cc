@@ -62,11 +62,13 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
   constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                             CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
   const CUresult status = Encoder()(
-      &map, layout.rounded && layout.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[__builtin_ctz(unit)], rank,
-      (role == kA ? problem.a : problem.b).data, sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      &map,
+      layout.rounded && layout.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[__builtin_ctz(unit)],
+      rank, (role == kA ? problem.a : problem.b).data, sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
       layout.swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
   return steps;
 }
 

@@ -154,7 +154,7 @@ struct Tf32x3Math : FloatMath {
 template <int kRows, int kCols, int kDepth>
 class DoubleMath {
   DoubleReader a_, b_;
-  uint32_t wanted_ = 0;  // A bit per fragment. These products are slow enough to be worth skipping one by one.
+  int below_;  // How far under the diagonal of a symmetric result the tile starts.
   // A large tile has the registers for one instruction's depth at a time.
   static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 2 ? 2 : 4;
 
@@ -162,15 +162,26 @@ class DoubleMath {
   using Acc = double;
 
   SPLITK_DEVICE DoubleMath(const StagedParams& p, const Block& block, int row, int col)
-      : a_(p, kA, block, row), b_(p, kB, block, col) {
-#pragma unroll
-    for (int f = 0; f < kRows * kCols; ++f) {
-      wanted_ |= Wanted(p.to, block.row + row + f / kCols * kFragmentRows, block.col + col + f % kCols * kFragmentCols) << f;
-    }
-    wanted_ = Uniform(wanted_);
-  }
+
+      : a_(p, kA, block, row),
+        b_(p, kB, block, col),
+        below_(Uniform(p.to.mirror ? block.row + row - block.col - col : -1)) {}
 
   SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], int stage, int k) const {
+    // An instruction that is predicated off still takes its time, so each triangle has a loop of its own.
+    if constexpr (kCols > 4) {
+      if (below_ >= 32) return Multiply<32>(sums, stage, k);
+    }
+    if constexpr (kRows > 1) {
+      if (below_ >= 0) return Multiply<0>(sums, stage, k);
+    }
+    Multiply<-kRows * kFragmentRows>(sums, stage, k);
+  }
+
+ private:
+  // Leaves out the fragments that are wholly below the diagonal, for a tile that starts kBelow rows under it.
+  template <int kBelow>
+  SPLITK_DEVICE void Multiply(double (&sums)[kRows * kCols][4], int stage, int k) const {
 #pragma unroll 1
     for (int part = 0; part < 16 * kDepth; part += 4 * kValues) {
       double a[kRows * 2][kValues], b[kCols][kValues];
@@ -178,8 +189,9 @@ class DoubleMath {
       a_.Load(a, stage, k + part);
 #pragma unroll
       for (int n = 0; n < kValues * kRows * kCols; ++n) {
-        const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2;
-        if (kRows * kCols <= 2 || wanted_ >> f & 1) ptx::MmaDouble(sums[f], a[i][v], a[i + 1][v], b[f % kCols][v]);
+        const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols, j = f % kCols;
+        if (kBelow + i * kFragmentRows < (j + 1) * kFragmentCols)
+          ptx::MmaDouble(sums[f], a[2 * i][v], a[2 * i + 1][v], b[j][v]);
       }
     }
   }
@@ -187,11 +199,10 @@ class DoubleMath {
 
 // In the order of Math's values.
 template <Math kMath, int... kShape>
-using WarpMathOf =
-    std::tuple_element_t<static_cast<int>(kMath),
-                         std::tuple<HalfMath<false, false, false, kShape...>, HalfMath<true, false, false, kShape...>,
-                                    Tf32Math<kShape...>, Tf32x3Math<kShape...>, DoubleMath<kShape...>,
-                                    HalfMath<false, true, false, kShape...>, HalfMath<true, true, false, kShape...>,
-                                    HalfMath<false, true, true, kShape...>, Int8Math<kShape...>>>;
+using WarpMathOf = std::tuple_element_t<
+    static_cast<int>(kMath),
+    std::tuple<HalfMath<false, false, false, kShape...>, HalfMath<true, false, false, kShape...>, Tf32Math<kShape...>,
+               Tf32x3Math<kShape...>, DoubleMath<kShape...>, HalfMath<false, true, false, kShape...>,
+               HalfMath<true, true, false, kShape...>, HalfMath<false, true, true, kShape...>, Int8Math<kShape...>>>;
 
 }  // namespace splitk

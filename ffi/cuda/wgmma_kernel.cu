@@ -21,7 +21,7 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Inb
   if (block.entry != 0) {
     for (Role role : {kA, kB}) z[role] = p.steps[role].CoordinateOf(p.to.batch, block.entry);
   }
-  Produce(p.schedule, inbox, ring, warp, block.units.size(), [&](int index) {
+  Produce<1>(p.schedule, inbox, ring, warp, block.units.size(), [&](int index) {
     if (!ptx::Elect()) return;
     const int k = (block.units.begin + index) * kUnit;
     const auto load = [&](Role role, uint32_t to, int row, bool to_pair) {
@@ -54,7 +54,8 @@ struct Descriptors {
 };
 
 template <bool kBF16, bool kAOuter, bool kBOuter, int kFragments>
-SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const Descriptors& first, bool paired, Ring& ring) {
+SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const Descriptors& first, bool paired,
+                               Ring& ring) {
   const auto release = [&](uint32_t empty) {
     if (kFragments * kFragmentCols >= kLeastPairedCols && paired) {
       if (threadIdx.x % 64 == 0) ptx::ArriveAtRank(empty, threadIdx.x / 64 % 2);
@@ -87,12 +88,14 @@ SPLITK_DEVICE void MultiplyRun(float (&sums)[kFragments][4], int units, const De
 }
 
 template <bool kBF16, bool kTotalInRegisters, int kFragments>
-SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, const Block& block, Ring& ring, int warp) {
+SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, const Block& block, Ring& ring,
+                           int warp) {
   const uint32_t base = ptx::SharedAddress(shared_memory);
   const int b_line = block.diagonal ? 128 : p.b_line_bytes;
-  const Descriptors first = {ptx::MatrixDescriptor(base + warp / 4 * kBoxBytes, 128, kBoxBytes),
-                             ptx::MatrixDescriptor(base + (block.diagonal ? 0 : p.sources[kA].bytes), b_line, kBoxBytes),
-                             static_cast<uint32_t>(b_line)};
+  const Descriptors first = {
+      ptx::MatrixDescriptor(base + warp / 4 * kBoxBytes, 128, kBoxBytes),
+      ptx::MatrixDescriptor(base + (block.diagonal ? 0 : p.sources[kA].bytes), b_line, kBoxBytes),
+      static_cast<uint32_t>(b_line)};
   Runs runs = p.schedule.partition.RunsOf(block.units);
   RunTotal<float, kFragments, kTotalInRegisters> total;
 #pragma unroll 1
@@ -101,17 +104,18 @@ SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, c
     if (units == 0) break;  // Only an empty slice has an empty run.
     if (p.sources[kA].k_outer) {
       p.sources[kB].k_outer ? MultiplyRun<kBF16, true, true>(sums, units, first, p.schedule.paired, ring)
-                  : MultiplyRun<kBF16, true, false>(sums, units, first, p.schedule.paired, ring);
+                            : MultiplyRun<kBF16, true, false>(sums, units, first, p.schedule.paired, ring);
     } else {
       p.sources[kB].k_outer ? MultiplyRun<kBF16, false, true>(sums, units, first, p.schedule.paired, ring)
-                  : MultiplyRun<kBF16, false, false>(sums, units, first, p.schedule.paired, ring);
+                            : MultiplyRun<kBF16, false, false>(sums, units, first, p.schedule.paired, ring);
     }
     total.Close(sums, run, runs.count());
   }
 }
 
 template <bool kBF16, int kCols, bool kTotalInRegisters, int kResident>
-__global__ __launch_bounds__(kLoadThreads + 2 * 128, kResident) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
+__global__ __launch_bounds__(kLoadThreads + 2 * 128,
+                             kResident) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
   if constexpr (SPLITK_HOPPER) {
     const int warp = Warp() - kLoadWarps;
     if (warp == 0 && ptx::Elect()) {
@@ -125,7 +129,7 @@ __global__ __launch_bounds__(kLoadThreads + 2 * 128, kResident) void SplitKWgmma
       LoadSlice<kCols >= kLeastPairedCols>(p, block, inbox, warp + kLoadWarps);
     } else {
       Ring ring(p.schedule);
-      StartConsuming(p.schedule, inbox, ring, warp, (blockDim.x / 128 - 1) << p.schedule.paired);
+      StartConsuming<1>(p.schedule, inbox, ring, warp, (blockDim.x / 128 - 1) << p.schedule.paired);
       Consume<kBF16, kTotalInRegisters>(sums, p, block, ring, warp);
       if (p.inbox.exit == Exit::kToOutput) {
         const int row = block.row + warp * kFragmentRows;

@@ -67,7 +67,9 @@ class Lister {
 
   // Many small tiles would read the operands too many times.
   bool Rereads(const Plan& plan) const {
-    const auto times = [](int64_t extent, int tile) { return static_cast<double>(std::min<int64_t>(extent, 128)) / tile; };
+    const auto times = [](int64_t extent, int tile) {
+      return static_cast<double>(std::min<int64_t>(extent, 128)) / tile;
+    };
     return times(p_.n, plan.tile_cols) * p_.m + times(p_.m, plan.tile_rows) * p_.n > 4.5 * (p_.m + p_.n);
   }
 
@@ -153,7 +155,8 @@ class Lister {
   }
 
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
-    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma || plan.paired)) return false;
+    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma || plan.paired))
+      return false;
     if (cluster * groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
     if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
     return options_.reduction != Reduction::kWorkspace || (workspace && cluster == 1);
@@ -196,7 +199,8 @@ class Lister {
     }
   }
 
-  // A stage is a whole number of the warps' turns along K, and if possible at most `most_bytes` and one of `parts` of a slice.
+  // A stage is a whole number of the warps' turns along K, and if possible at most `most_bytes` and one of `parts` of a
+  // slice.
   int StageDepth(const Plan& plan, int most_bytes, int parts) const {
     if (plan.kernel == Kernel::kWgmma) return kUnit;
     const int64_t a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * SizeOf(p_.a.dtype);
@@ -207,7 +211,8 @@ class Lister {
       return KOuter(matrix) ? bytes : tile * SizeOf(matrix.dtype);
     };
     const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
-    const int64_t bytes = padded(p_.a, a_bytes, plan.tile_rows) + (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols));
+    const int64_t bytes =
+        padded(p_.a, a_bytes, plan.tile_rows) + (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols));
     while (2 * depth * bytes <= most_bytes && 2 * depth <= slice_k / parts) depth *= 2;
     return depth;
   }
@@ -236,11 +241,8 @@ class Lister {
 
 [[noreturn]] void Explain(const Problem& problem, const Device& device, int64_t workspace_bytes) {
   const Options& options = problem.options;
-  if (options.reduction == Reduction::kCluster) {
-    if (!device.hopper) Reject("reduction=\"cluster\" needs a Hopper GPU (H100 or H200); use \"auto\" or \"workspace\"");
-    if (options.slices > kMaxCluster) {
-      Reject("reduction=\"cluster\" takes at most ", kMaxCluster, " slices, got slices=", options.slices);
-    }
+  if (options.reduction == Reduction::kCluster && !device.hopper) {
+    Reject("reduction=\"cluster\" needs a Hopper GPU (H100 or H200); use \"auto\" or \"workspace\"");
   }
   const int64_t needed = std::max(options.slices, 1) * WorkspaceBytesPerGroup(problem);
   if (problem.kind == Kind::kGemm && needed > workspace_bytes) {

@@ -1,5 +1,5 @@
-// What the cost model's formulas miss: how memory channels, L2 partitions and the block scheduler take to a plan. A small
-// network, fitted to the same sweeps, scales each estimate by a bounded factor.
+// What the cost model's formulas miss: how memory channels, L2 partitions and the block scheduler take to a plan. A
+// small network, fitted to the same sweeps, scales each estimate by a bounded factor.
 #pragma once
 
 #include <array>

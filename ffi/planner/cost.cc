@@ -35,7 +35,8 @@ class Model {
   double Gemv() const {
     const double size = SizeOf(p_.a.dtype), warps = blocks_ * kGemvWarps, chip = device_.multiprocessors;
     const double loads = std::ceil(p_.k * plan_.tile_rows * size / 512);
-    const double memory = DistinctMegabytes() * c_[kMemory] * (1 + c_[kShortLines] * (g_.a.k_outer ? 128 / (rows_ * size) : 0));
+    const double memory =
+        DistinctMegabytes() * c_[kMemory] * (1 + c_[kShortLines] * (g_.a.k_outer ? 128 / (rows_ * size) : 0));
     return c_[kLaunch] + c_[kStartGemv] +
            Blend({memory, std::ceil(warps / chip / 32) * std::ceil(loads / 8) * c_[kGemvRoundTrip],
                   std::ceil(warps / chip) * loads * c_[kGemvLoad] / kCyclesPerMicrosecond});
@@ -62,20 +63,54 @@ class Model {
     const bool tiled = plan_.kernel != Kernel::kGemv;
     const double crowd = blocks_ / device_.multiprocessors, stages = tiled ? slice_k_ / plan_.stage_k : 1;
     const Cycles math = tiled ? Computing() : Cycles{}, loading = tiled ? Loading() : Cycles{};
-    const auto share = [&](Cycles cycles) { return capped(stages * (cycles.busy + cycles.waiting) / kCyclesPerMicrosecond / microseconds, 2); };
+    const auto share = [&](Cycles cycles) {
+      return capped(stages * (cycles.busy + cycles.waiting) / kCyclesPerMicrosecond / microseconds, 2);
+    };
     const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * SizeOf(p_.b.dtype);
-    return {flag(plan_.kernel == Kernel::kWgmma), flag(plan_.kernel == Kernel::kFma), flag(!tiled), flag(plan_.workspace),
-            flag(plan_.paired), flag(plan_.mirror), flag(plan_.cluster > 1), flag(plan_.cluster > 2), flag(plan_.cluster > 8),
-            flag(plan_.slices == 1), flag(g_.a.k_outer), flag(g_.b.k_outer), flag(p_.epilogue.out.row_stride <= 1),
-            flag(g_.a.copy == Copy::kChunks), flag(g_.b.copy == Copy::kChunks), flag(g_.a.flat), flag(g_.b.flat),
-            flag(g_.tiles_m == 1), flag(g_.tiles_n == 1), flag(p_.entries == 1),
+    return {flag(plan_.kernel == Kernel::kWgmma),
+            flag(plan_.kernel == Kernel::kFma),
+            flag(!tiled),
+            flag(plan_.workspace),
+            flag(plan_.paired),
+            flag(plan_.mirror),
+            flag(plan_.cluster > 1),
+            flag(plan_.cluster > 2),
+            flag(plan_.cluster > 8),
+            flag(plan_.slices == 1),
+            flag(g_.a.k_outer),
+            flag(g_.b.k_outer),
+            flag(p_.epilogue.out.row_stride <= 1),
+            flag(g_.a.copy == Copy::kChunks),
+            flag(g_.b.copy == Copy::kChunks),
+            flag(g_.a.flat),
+            flag(g_.b.flat),
+            flag(g_.tiles_m == 1),
+            flag(g_.tiles_n == 1),
+            flag(p_.entries == 1),
             flag(blocks_ > ClusterCapacity(device_, plan_.cluster, 1) * plan_.cluster),
-            flag(2 * g_.shared_bytes < device_.shared_bytes), flag(p_.highest || g_.a.element_bytes == 8),
-            capped(crowd, 1), capped(crowd, 3), capped(rows_ / plan_.tile_rows, 1), capped(cols_ / plan_.tile_cols, 1),
-            share(math), share(loading), capped(DistinctMegabytes() * c_[kMemory] / microseconds, 2),
-            size(microseconds), size(crowd), size(plan_.tile_rows), size(plan_.tile_cols), size(plan_.cluster),
-            size(plan_.slices), size(plan_.k_warps), size(stages), size(std::max(plan_.stages, 1)), size(1 + g_.stage_bytes),
-            size(a_bytes), size(b_bytes), size(g_.tiles_n), size(g_.a.element_bytes)};
+            flag(2 * g_.shared_bytes < device_.shared_bytes),
+            flag(p_.highest || g_.a.element_bytes == 8),
+            capped(crowd, 1),
+            capped(crowd, 3),
+            capped(rows_ / plan_.tile_rows, 1),
+            capped(cols_ / plan_.tile_cols, 1),
+            share(math),
+            share(loading),
+            capped(DistinctMegabytes() * c_[kMemory] / microseconds, 2),
+            size(microseconds),
+            size(crowd),
+            size(plan_.tile_rows),
+            size(plan_.tile_cols),
+            size(plan_.cluster),
+            size(plan_.slices),
+            size(plan_.k_warps),
+            size(stages),
+            size(std::max(plan_.stages, 1)),
+            size(1 + g_.stage_bytes),
+            size(a_bytes),
+            size(b_bytes),
+            size(g_.tiles_n),
+            size(g_.a.element_bytes)};
   }
 
  private:
@@ -90,14 +125,7 @@ class Model {
   }
 
   double DistinctMegabytes() const {
-    const auto bytes = [&](Role role, int64_t rows, DType type) {
-      double entries = 1;
-      for (int axis = 0; axis < p_.batch.rank; ++axis) {
-        if (p_.batch.stride[role][axis] != 0) entries *= p_.batch.size[axis].value();
-      }
-      return entries * rows * p_.k * SizeOf(type);
-    };
-    return (bytes(kA, p_.m, p_.a.dtype) + (p_.symmetric ? 0 : bytes(kB, p_.n, p_.b.dtype))) / kMega;
+    return (p_.elements(kA) * SizeOf(p_.a.dtype) + (p_.symmetric ? 0 : p_.elements(kB) * SizeOf(p_.b.dtype))) / kMega;
   }
 
   // The share of blocks that load B themselves.
@@ -105,7 +133,8 @@ class Model {
 
   // A padded box also reads the start of the next tile's line.
   double Overhang(const StagedOperand& operand, int64_t tiles) const {
-    const bool reads_on = operand.copy == Copy::kBoxes && !operand.segmented && operand.pitch > operand.line_bytes && (!operand.k_outer || tiles > 1);
+    const bool reads_on = operand.copy == Copy::kBoxes && !operand.segmented && operand.pitch > operand.line_bytes &&
+                          (!operand.k_outer || tiles > 1);
     return reads_on ? 128.0 / operand.line_bytes : 0;
   }
 
@@ -124,10 +153,13 @@ class Model {
     const double overhang = by_bytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
     const double waste = c_[kShortLines] * by_bytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
                                                     g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
-                         c_[kOverhang] * overhang + (plan_.cluster > 2) * c_[kClustered] + (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
+                         c_[kOverhang] * overhang + (plan_.cluster > 2) * c_[kClustered] +
+                         (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
 
     const double stages = slice_k_ / plan_.stage_k;
-    const auto time = [&](Cycles cycles) { return stages * (sharing * cycles.busy + cycles.waiting) / kCyclesPerMicrosecond; };
+    const auto time = [&](Cycles cycles) {
+      return stages * (sharing * cycles.busy + cycles.waiting) / kCyclesPerMicrosecond;
+    };
     // wgmma holds on to a stage until the next one has started.
     const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
     const double memory = std::hypot(distinct * c_[kMemory] * (1 + waste), from_l2 * c_[kL2Share]);
@@ -166,21 +198,25 @@ class Model {
     }
     if (plan_.kernel == Kernel::kFma) {
       const bool packed = g_.a.k_outer && g_.a.aligned && g_.b.k_outer && g_.b.aligned;
-      const double turns = 1.0 * plan_.stage_k * FmaThreads(plan_.tile_rows) * FmaThreads(plan_.tile_cols) / (kMathWarps * 32);
-      const double each = (packed ? c_[kFmaPacked] : c_[kFmaScalar] * std::max(2, (g_.a.conflicts + g_.b.conflicts) / 2) / 2) +
-                          (tile.math == Math::kF64) * c_[kFmaDouble];
+      const double turns =
+          1.0 * plan_.stage_k * FmaThreads(plan_.tile_rows) * FmaThreads(plan_.tile_cols) / (kMathWarps * 32);
+      const double each =
+          (packed ? c_[kFmaPacked] : c_[kFmaScalar] * std::max(2, (g_.a.conflicts + g_.b.conflicts) / 2) / 2) +
+          (tile.math == Math::kF64) * c_[kFmaDouble];
       return {turns * each, c_[kFmaStage]};
     }
 
-    // Per warp and 16 of K: cycles of shared memory, which all warps share, and of the scheduler, of which there are four.
+    // Per warp and 16 of K: cycles of shared memory, which all warps share, and of the scheduler, of which there are
+    // four.
     const auto shared = [&](const StagedOperand& o, int rows) {
       const double cycles_per_load = std::max(o.conflicts * std::max(2.0 * o.element_bytes / o.loads, 1.0), 2.0);
       return rows / 16.0 * o.loads * cycles_per_load * c_[kSharedLoad];
     };
     const auto issue = [&](const StagedOperand& o, int rows) {
       const double convert = tile.math == Math::kTf32x3 ? c_[kSplit]
-                             : tile.math == Math::kTf32 ? (!o.rounded || o.element_bytes == 2) * c_[kRound]
-                                                        : (o.element_bytes == 1 && tile.math != Math::kInt8) * c_[kWiden];
+                             : tile.math == Math::kTf32
+                                 ? (!o.rounded || o.element_bytes == 2) * c_[kRound]
+                                 : (o.element_bytes == 1 && tile.math != Math::kInt8) * c_[kWiden];
       return rows / 16.0 * (o.loads * c_[kLoadIssue] + convert);
     };
     const Cost mma = tile.math == Math::kTf32     ? kMmaTf32
@@ -190,9 +226,10 @@ class Model {
     const int warps = g_.threads / 32 - kLoadWarps;
     const double overheads = 16.0 / tile.step_k();
     const double computed = tile.math == Math::kF64 && plan_.mirror && g_.tiles_m * g_.tiles_n == 1 ? c_[kTriangle] : 1;
-    const double scheduler = computed * tile.rows * tile.cols / 128.0 * c_[mma] + issue(g_.a, tile.rows) + issue(g_.b, tile.cols) +
-                             overheads * c_[kStepIssue];
-    const double busy = std::hypot(warps * (shared(g_.a, tile.rows) + shared(g_.b, tile.cols)), CeilDiv(warps, 4) * scheduler);
+    const double scheduler = computed * tile.rows * tile.cols / 128.0 * c_[mma] + issue(g_.a, tile.rows) +
+                             issue(g_.b, tile.cols) + overheads * c_[kStepIssue];
+    const double busy =
+        std::hypot(warps * (shared(g_.a, tile.rows) + shared(g_.b, tile.cols)), CeilDiv(warps, 4) * scheduler);
     return {steps / plan_.k_warps * busy, steps / plan_.k_warps * overheads * c_[kStepLatency] + c_[kStageLatency]};
   }
 
@@ -201,10 +238,14 @@ class Model {
     const Tile tile = TileOf(p_, plan_);
     const Cycles computing = Computing();
     double time = c_[plan_.kernel == Kernel::kWgmma ? kStartWgmma : kStartStaged] +
-                  (c_[kFirstLoad] * Loading().waiting + c_[kLastMath] * (computing.busy + computing.waiting)) / kCyclesPerMicrosecond;
+                  (c_[kFirstLoad] * Loading().waiting + c_[kLastMath] * (computing.busy + computing.waiting)) /
+                      kCyclesPerMicrosecond;
     const double megabytes = 1.0 * plan_.tile_rows * plan_.tile_cols * SizeOf(p_.accumulator()) / kMega;
     if (!tile.total_in_registers()) time += (plan_.runs - 1) * megabytes * plan_.k_warps * c_[kLocalTotal];
-    time += megabytes / plan_.cluster * c_[plan_.workspace ? kDump : p_.epilogue.out.row_stride <= 1 ? kOutputDown : kOutputAcross];
+    time += megabytes / plan_.cluster *
+            c_[plan_.workspace                   ? kDump
+               : p_.epilogue.out.row_stride <= 1 ? kOutputDown
+                                                 : kOutputAcross];
     time += plan_.paired * c_[kPair];
     if (g_.exit != Exit::kThroughInbox) return time;
 
@@ -213,7 +254,8 @@ class Model {
     const double store = plan_.workspace ? c_[kCollect] / 2 : c_[kCollect] + plan_.mirror * c_[kMirror];
     time += rounds * (store + plan_.cluster * plan_.k_warps * c_[kPerSource]) + g_.inbox_overlaps * c_[kInboxOverlap];
     if (plan_.cluster == 1) return time;
-    return time + c_[kCluster] + plan_.cluster * c_[kPerRank] + megabytes * plan_.k_warps * (1 - 1.0 / plan_.cluster) * c_[kRemote];
+    return time + c_[kCluster] + plan_.cluster * c_[kPerRank] +
+           megabytes * plan_.k_warps * (1 - 1.0 / plan_.cluster) * c_[kRemote];
   }
 
   const Problem& p_;
@@ -227,7 +269,8 @@ class Model {
 
 }  // namespace
 
-Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry, const Costs& costs) {
+Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
+                    const Costs& costs) {
   const Model model(problem, device, plan, geometry, costs);
   const double microseconds = plan.kernel == Kernel::kGemv ? model.Gemv() : model.Tiled();
   return {microseconds, model.Describe(microseconds)};

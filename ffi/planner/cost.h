@@ -32,6 +32,7 @@ struct Estimate {
 };
 
 // The problem is already swapped as the plan says.
-Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry, const Costs& costs);
+Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
+                    const Costs& costs);
 
 }  // namespace splitk

@@ -42,7 +42,8 @@ int Conflicts(Access access, bool matrix_loads, int pitch) {
   static const Table table = [] {
     Table t{};
     for (int kind = 0; kind < 16; ++kind) {
-      for (int p = 0; p < 2 * kBankBytes; ++p) t[kind][p] = CountConflicts({1 << kind / 4, (kind & 2) != 0, (kind & 1) != 0}, p);
+      for (int p = 0; p < 2 * kBankBytes; ++p)
+        t[kind][p] = CountConflicts({1 << kind / 4, (kind & 2) != 0, (kind & 1) != 0}, p);
     }
     return t;
   }();
@@ -83,17 +84,21 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   operand.permuted = mma && SizeOf(problem.b.dtype) == 1 && !problem.options.batch_invariant && !KOuter(problem.a) &&
                      !KOuter(problem.b) && Aligned(problem, kA) && Aligned(problem, kB);
   // These follow the readers in ffi/cuda/fragments.cuh.
-  const bool matrix_loads = mma && operand.aligned && (size == 2 || (size == 1 && (operand.permuted || (operand.k_outer && role == kA))));
+  const bool matrix_loads =
+      mma && operand.aligned && (size == 2 || (size == 1 && (operand.permuted || (operand.k_outer && role == kA))));
   const bool two_rows = mma && operand.k_outer && !matrix_loads && (size == 2 || size == 4) &&
                         Aligned(problem, role, 2 * size) && (role == kA || plan.warp_cols > kFragmentCols);
   const bool two_along_k = mma && !operand.k_outer && !matrix_loads && operand.aligned && (size == 1 || size == 4);
-  const Access access = two_rows ? Access{2 * size, true, true} : two_along_k && size == 4 ? Access{8, false, false} : Access{size, operand.k_outer, size < 8};
+  const Access access = two_rows                   ? Access{2 * size, true, true}
+                        : two_along_k && size == 4 ? Access{8, false, false}
+                                                   : Access{size, operand.k_outer, size < 8};
   operand.interleaved = two_rows || (matrix_loads && size == 1 && operand.k_outer);
   operand.loads = matrix_loads ? 1 : two_rows || two_along_k ? 4 : 8;
   // TMA writes padded lines more slowly than swizzled ones, which matters at the rate that 8-bit operands need.
   const int lines = operand.k_outer ? plan.stage_k : static_cast<int>(std::min<int64_t>(rows, tile));
   const int width = operand.k_outer ? tile : plan.stage_k;
-  if (matrix_loads && size == 1 && plan.copy_engine && !plan.mirror && Mappable(problem, role) && width % kSwizzledLine == 0 && lines <= kMaxBox) {
+  if (matrix_loads && size == 1 && plan.copy_engine && !plan.mirror && Mappable(problem, role) &&
+      width % kSwizzledLine == 0 && lines <= kMaxBox) {
     operand.copy = Copy::kBoxes;
     operand.swizzled = true;
     operand.pitch = kSwizzledLine;
@@ -113,8 +118,8 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
 
   const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
   // TMA can round to tf32, but an operand that it does not load might then be rounded differently.
-  const bool round = math == Math::kTf32 && size == 4 && plan.kernel == Kernel::kMma && !problem.options.batch_invariant &&
-                     operand.pitch / size <= kMaxBox;
+  const bool round = math == Math::kTf32 && size == 4 && plan.kernel == Kernel::kMma &&
+                     !problem.options.batch_invariant && operand.pitch / size <= kMaxBox;
   operand.log2_packing = round ? 0 : __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
   operand.box_lines = static_cast<int>(operand.k_outer ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
@@ -132,8 +137,10 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   } else if (plan.copy_engine && (operand.flat || operand.line_bytes >= kLeastBulkLine)) {
     operand.copy = Copy::kBulk;
   }
-  const bool stages_on_grid = operand.k_outer || plan.stage_k <= kUnit || problem.k % (int64_t{plan.stage_k} * plan.slices) == 0;
-  operand.segmented = operand.copy == Copy::kBoxes && stages_on_grid && whole_line > operand.line_bytes && whole_line % operand.line_bytes == 0;
+  const bool stages_on_grid =
+      operand.k_outer || plan.stage_k <= kUnit || problem.k % (int64_t{plan.stage_k} * plan.slices) == 0;
+  operand.segmented = operand.copy == Copy::kBoxes && stages_on_grid && whole_line > operand.line_bytes &&
+                      whole_line % operand.line_bytes == 0;
   operand.rounded = size < 4 || (round && operand.copy == Copy::kBoxes);
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
@@ -236,12 +243,13 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (one_part && g.share_diagonal) g.b.bytes = 0;
   if (g.share_diagonal) g.b.rounded &= g.a.rounded;
   g.stage_bytes = g.a.bytes + g.b.bytes;
-  const auto at_once = [](const StagedOperand& o) { return o.copy == Copy::kBoxes || (o.copy == Copy::kBulk && o.flat); };
+  const auto at_once = [](const StagedOperand& o) {
+    return o.copy == Copy::kBoxes || (o.copy == Copy::kBulk && o.flat);
+  };
   g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b));
 
   const auto unshared = [&](Role role) {
-    const int64_t* strides = problem.batch.stride[role];
-    return std::count(strides, strides + problem.batch.rank, 0) == 0;
+    return problem.elements(role) == problem.entries * (role == kA ? problem.m : problem.n) * problem.k;
   };
   g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA);
   g.b.read_once = g.tiles_m == 1 + plan.paired && !plan.mirror && unshared(kB);

@@ -37,31 +37,31 @@ struct StagedOperand {
   int offset = 0, bytes = 0;
   int line_bytes = 0;
   uint8_t element_bytes = 0;
-  uint8_t conflicts = 1;   // Shared-memory cycles that one fragment load takes, over the least possible.
+  uint8_t conflicts = 1;  // Shared-memory cycles that one fragment load takes, over the least possible.
   Copy copy = Copy::kChunks;
   uint8_t log2_packing = 0;  // A box's elements are this much larger than the operand's, so that it can be wider.
   int box_lines = 0;
-  bool swizzled = false;  // Instead of padded.
-  bool segmented = false;  // The map cuts the operand's lines into the boxes' own, so that no padding is read.
-  bool k_outer = false;    // A line is one k of every row. Otherwise it is one row.
-  bool aligned = false;    // Every line starts on a multiple of 16 bytes.
-  bool flat = false;       // The lines adjoin, here and in global memory, and move as one.
+  bool swizzled = false;     // Instead of padded.
+  bool segmented = false;    // The map cuts the operand's lines into the boxes' own, so that no padding is read.
+  bool k_outer = false;      // A line is one k of every row. Otherwise it is one row.
+  bool aligned = false;      // Every line starts on a multiple of 16 bytes.
+  bool flat = false;         // The lines adjoin, here and in global memory, and move as one.
   bool interleaved = false;  // Two neighbouring rows are read at a time.
-  bool permuted = false;  // Both operands are bytes, read four neighbours along K at a time.
-  uint8_t loads = 0;  // Instructions that read 16 rows by 16 of K.
-  bool rounded = false;  // It arrives as tf32 or narrower.
-  bool read_once = false;  // No other block reads the same data.
+  bool permuted = false;     // Both operands are bytes, read four neighbours along K at a time.
+  uint8_t loads = 0;         // Instructions that read 16 rows by 16 of K.
+  bool rounded = false;      // It arrives as tf32 or narrower.
+  bool read_once = false;    // No other block reads the same data.
 };
 
 struct Geometry {
   int64_t tiles_m = 0, tiles_n = 0;
-  bool triangular = false;  // Tiles below the diagonal do not exist.
+  bool triangular = false;      // Tiles below the diagonal do not exist.
   bool share_diagonal = false;  // A tile on the diagonal reads B from A's part of the stage.
-  int64_t blocks = 0;       // Per slice.
+  int64_t blocks = 0;           // Per slice.
   int threads = 0;
   StagedOperand a, b;
   int stage_bytes = 0;
-  bool in_order = false;  // The first stages start one after another.
+  bool in_order = false;     // The first stages start one after another.
   bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
   Exit exit = Exit::kThroughInbox;
   int inbox_offset = 0, inbox_bytes = 0;

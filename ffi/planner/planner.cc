@@ -1,7 +1,8 @@
+#include "ffi/cpu/planner.h"
+
 #include <algorithm>
 #include <cctype>
 
-#include "ffi/cpu/planner.h"
 #include "ffi/plan.h"
 #include "ffi/planner/candidates.h"
 #include "ffi/reject.h"

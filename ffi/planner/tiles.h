@@ -63,7 +63,9 @@ struct Tile {
   }
 
   // Blocks of the largest size that the kernel's registers leave room for on one multiprocessor.
-  constexpr int resident_blocks() const { return accumulator_registers() <= (kernel == Kernel::kWgmma ? 32 : 8) ? 2 : 1; }
+  constexpr int resident_blocks() const {
+    return accumulator_registers() <= (kernel == Kernel::kWgmma ? 32 : 8) ? 2 : 1;
+  }
 };
 
 // clang-format off

@@ -6,6 +6,7 @@ Every GPU array is an allocation of exactly its own size, and results and worksp
 import dataclasses
 import functools
 import importlib
+import itertools
 import math
 
 import ml_dtypes
@@ -194,7 +195,7 @@ class Product:
         if self.partials:
             units = -(-a.shape[-1] // 64)
             cuts = [s * units // self.slices * 64 for s in range(self.slices + 1)]
-            return np.stack([a[..., i:j] @ b[..., i:j, :] for i, j in zip(cuts, cuts[1:], strict=False)], -3)
+            return np.stack([a[..., i:j] @ b[..., i:j, :] for i, j in itertools.pairwise(cuts)], -3)
         result = np.asarray(self.alpha, np.float64) * (a @ b)
         if self.c is not None:
             beta = np.asarray(self.beta, np.float64)

@@ -4,8 +4,22 @@ import os
 
 import numpy as np
 import pytest
-from direct import ACTIVATIONS, BACK_ENDS, BF16, F16, F32, F64, I32, LAYOUTS, SWIZZLES, TYPES, Product
-from direct import accumulator_of, device_of, integers
+from direct import (
+    ACTIVATIONS,
+    BACK_ENDS,
+    BF16,
+    F16,
+    F32,
+    F64,
+    I32,
+    LAYOUTS,
+    SWIZZLES,
+    TYPES,
+    Product,
+    accumulator_of,
+    device_of,
+    integers,
+)
 
 PROBLEMS = int(os.environ.get("JAX_SPLITK_FUZZ", "320"))
 CHUNKS = 16

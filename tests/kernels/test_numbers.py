@@ -4,8 +4,27 @@ import os
 
 import numpy as np
 import pytest
-from direct import BACK_ENDS, BF16, E4M3, E5M2, F16, F32, F64, I8, LAYOUTS, TYPES, Product
-from direct import cuda, device_of, dtype_of, integers, needs_gpu, normal, one_of_each, reduction_of
+from direct import (
+    BACK_ENDS,
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    LAYOUTS,
+    TYPES,
+    Product,
+    cuda,
+    device_of,
+    dtype_of,
+    integers,
+    needs_gpu,
+    normal,
+    one_of_each,
+    reduction_of,
+)
 
 REPEATS = int(os.environ.get("JAX_SPLITK_REPEATS", "200"))
 

@@ -65,7 +65,7 @@ def test_a_long_k_is_spread_over_the_chip():
     ("device", "options", "workspace", "message"),
     [
         ("A100", {"reduction": 1}, 1 << 20, "needs a Hopper GPU"),
-        ("H100", {"reduction": 1, "slices": 17}, 1 << 20, "at most 16"),
+        ("H100", {"reduction": 1, "slices": 17}, 1 << 20, "slices is 17"),
         ("H100", {"slices": 32}, 1000, "need a workspace of 32768 bytes, got 1000"),
     ],
 )

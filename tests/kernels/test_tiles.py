@@ -2,8 +2,22 @@
 
 import numpy as np
 import pytest
-from direct import BF16, E4M3, E5M2, F16, F32, F64, I8, LAYOUTS, Product
-from direct import device_of, integers, needs_gpu, one_of_each, reduction_of
+from direct import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    LAYOUTS,
+    Product,
+    device_of,
+    integers,
+    needs_gpu,
+    one_of_each,
+    reduction_of,
+)
 
 from jax_splitk import _cpu
 

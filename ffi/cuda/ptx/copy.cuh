@@ -43,29 +43,24 @@ SPLITK_DEVICE void PrefetchTensorMap(const void* map) { SPLITK_HOPPER_ASM("prefe
 SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, uint32_t barrier, uint64_t policy) {
   SPLITK_HOPPER_ASM(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-      :
-      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
-      : "memory");
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" : : "r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy) : "memory");
 }
 
 // The same, to the same place in both blocks of a cluster of two.
 SPLITK_DEVICE void CopyBoxToPair(uint32_t to, const void* map, int x, int y, int z, uint32_t barrier, uint64_t policy) {
   SPLITK_HOPPER_ASM(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-      :
-      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(uint16_t{3}), "l"(policy)
-      : "memory");
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" : : "r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(uint16_t{3}), "l"(policy) : "memory");
 }
 
-SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, int w, uint32_t barrier, uint64_t policy) {
+SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, int w, uint32_t barrier,
+                           uint64_t policy) {
   SPLITK_HOPPER_ASM(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-      :
-      : "r"(to), "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy)
-      : "memory");
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" : : "r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(policy) : "memory");
 }
 
 // Stores 16 bytes in block `rank` of the cluster and, unless that is this block, counts them on its barrier. Both
@@ -75,10 +70,9 @@ SPLITK_DEVICE void StoreInCluster(uint32_t to, uint32_t barrier, uint32_t rank, 
       "{ .reg .pred here; .reg .b32 to, barrier; setp.eq.u32 here, %2, %3;"
       "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
       "  @here st.shared.v4.b32 [%0], {%4, %5, %6, %7};"
-      "  @!here st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%4, %5, %6, %7}, [barrier]; }"
-      :
-      : "r"(to), "r"(barrier), "r"(rank), "r"(own_rank), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
-      : "memory");
+      "  @!here st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%4, %5, %6, %7}, [barrier]; "
+      "}" : : "r"(to),
+      "r"(barrier), "r"(rank), "r"(own_rank), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
 }
 
 // Loads 8 x 8 matrices of 16-bit elements. Lane l gives the address of line l % 8 of matrix l / 8.

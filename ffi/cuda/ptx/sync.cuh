@@ -1,4 +1,5 @@
-// Barriers and launch ordering. What only Hopper has compiles to nothing elsewhere; the planner never asks for it there.
+// Barriers and launch ordering. What only Hopper has compiles to nothing elsewhere; the planner never asks for it
+// there.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +20,8 @@ SPLITK_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// True in one lane of a whole warp. Unlike a test of the lane's index, it tells the compiler that just one lane goes on,
-// which spares a loop over the lanes around each barrier and copy instruction.
+// True in one lane of a whole warp. Unlike a test of the lane's index, it tells the compiler that just one lane goes
+// on, which spares a loop over the lanes around each barrier and copy instruction.
 SPLITK_DEVICE bool Elect() {
 #if SPLITK_HOPPER
   uint32_t elected;
@@ -36,7 +37,7 @@ SPLITK_DEVICE void InitBarrier(uint32_t barrier, int arrivals) {
 }
 
 // Shows initialised barriers to the copy engine and to the rest of the cluster.
-SPLITK_DEVICE void FenceBarrierInit() { SPLITK_HOPPER_ASM("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+SPLITK_DEVICE void FenceBarrierInit() { SPLITK_HOPPER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory"); }
 
 SPLITK_DEVICE void Arrive(uint32_t barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
@@ -58,9 +59,9 @@ SPLITK_DEVICE void ArriveExpectingBytes(uint32_t barrier, int bytes) {
   SPLITK_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Keeps the barrier's phase open until this thread's earlier CopyChunk calls have landed.
-SPLITK_DEVICE void HoldUntilCopied(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+// Arrives once this thread's earlier CopyChunk calls, if any, have landed.
+SPLITK_DEVICE void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
@@ -92,10 +93,10 @@ SPLITK_DEVICE uint32_t ClusterRank() {
   return rank;
 }
 
-SPLITK_DEVICE void ClusterArrive() { SPLITK_HOPPER_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-SPLITK_DEVICE void ClusterWait() { SPLITK_HOPPER_ASM("barrier.cluster.wait;" ::: "memory"); }
+SPLITK_DEVICE void ClusterArrive() { SPLITK_HOPPER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory"); }
+SPLITK_DEVICE void ClusterWait() { SPLITK_HOPPER_ASM("barrier.cluster.wait;" :: : "memory"); }
 
 SPLITK_DEVICE void LaunchDependents() { SPLITK_HOPPER_ASM("griddepcontrol.launch_dependents;"); }
-SPLITK_DEVICE void WaitForPrimaryGrid() { SPLITK_HOPPER_ASM("griddepcontrol.wait;" ::: "memory"); }
+SPLITK_DEVICE void WaitForPrimaryGrid() { SPLITK_HOPPER_ASM("griddepcontrol.wait;" :: : "memory"); }
 
 }  // namespace splitk::ptx

@@ -16,8 +16,8 @@ SPLITK_DEVICE uint64_t MatrixDescriptor(uint32_t address, uint32_t line_bytes, u
   return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | uint64_t{eight_lines >> 4 | swizzle << 30} << 32;
 }
 
-SPLITK_DEVICE void WgmmaFence() { SPLITK_HOPPER_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
-SPLITK_DEVICE void WgmmaCommit() { SPLITK_HOPPER_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+SPLITK_DEVICE void WgmmaFence() { SPLITK_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+SPLITK_DEVICE void WgmmaCommit() { SPLITK_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 template <int kPending>
 SPLITK_DEVICE void WgmmaWait() {
