@@ -63,11 +63,7 @@ class Ring {
     if (lap_ > 0) ptx::Wait(empty(), ~lap_ & 1);
   }
 
-  // By one whole warp.
-  SPLITK_DEVICE void Release() const {
-    __syncwarp();
-    if (ptx::Elect()) ptx::Arrive(empty());
-  }
+  SPLITK_DEVICE void Release() const { ptx::Arrive(empty()); }
 
   // By at most one lap.
   SPLITK_DEVICE void Advance(int stages = 1) {

@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kStagedThreads,
     const int stride = kMathWarps * 32 / sharers;
     const Range slice = ElementsOf(p.schedule, block);
     Ring ring(p.schedule);
-    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, kMathWarps);
+    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, kMathWarps * 32);
 #pragma unroll 1
     for (int k = slice.begin; k < slice.end; k += p.stage_k) {
       const Range ks = {static_cast<int>(first_k), min(p.stage_k, slice.end - k)};

@@ -63,7 +63,7 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
   if (warp >= 0) {
     const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
     Ring ring(p.schedule);
-    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, blockDim.x / 32 - kLoadWarps);
+    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, blockDim.x - kLoadThreads);
     const WarpMath math(p, block, row, col);
     const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
                         (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
