@@ -10,6 +10,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def fit_costs(sweeps: list[Sweep], start: list[float]) -> list[float]:
         return np.append(np.sqrt(weights) * (errors - level), 0.2 * level)
 
     def residuals(steps: np.ndarray) -> np.ndarray:
-        costs = (start * np.exp(steps)).tolist()
+        costs = np.multiply(start, np.exp(steps)).tolist()
         return np.concatenate([residuals_of(sweep, costs) for sweep in sweeps] + [0.02 * steps])
 
     steps = least_squares(residuals, np.zeros(len(start)), diff_step=1e-3, max_nfev=10).x
@@ -110,7 +111,7 @@ def fit_correction(sweeps: list[Sweep], costs: list[float], steps: int = 6000) -
     start, update, units_of = adam(lambda step: 0.01 * (1 - step / steps))
     rng = np.random.default_rng(0)
     state, _ = jax.lax.scan(
-        lambda state, xs: (update(xs[0], jax.grad(loss)(units_of(state), xs[1]), state), None),
+        lambda state, xs: (update(cast(int, xs[0]), jax.grad(loss)(units_of(state), xs[1]), state), None),
         start(jnp.array(0.1 * rng.standard_normal((UNITS, 2 + len(mean))))),
         (jnp.arange(steps), rng.integers(len(sweeps), size=(steps, 48))),
     )
