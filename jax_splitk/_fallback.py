@@ -14,6 +14,7 @@ def fallback_reason(
     layouts: tuple[str, ...],
     highest: bool,
     symmetric: bool,
+    reads: float,
 ) -> str | None:
     """Why XLA should run a product that a kernel could run, or None if the kernel should.
 
@@ -26,9 +27,13 @@ def fallback_reason(
             memory in a wider type than it is stored in.
         highest: Whether f32 operands keep their accuracy.
         symmetric: Whether both operands are one array.
+        reads: How often the kernels would read the average element. It is over 1 when an operand is shared along a
+            batch axis that does not fold into M or N.
     """
     if "strided" in layouts:
         return "a batch axis is innermost, so the kernels would read with a stride"
+    if reads > 3:
+        return "the kernels would read a shared operand again for each batch entry"
     if platform == "cpu":
         return _cpu_reason(m, n, k, layouts, symmetric)
     if "widened" in layouts:
@@ -64,6 +69,8 @@ def _gpu_reason(
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
+    if suits_xla and sorted(sizes) == [2, 4] and batch * k * (m * sizes[0] + n * sizes[1]) < 2**25:
+        return "XLA has less fixed cost on a small, evenly sized product of bf16 and f32"
     most_reuse = 160 if not suits_xla else 128 if quickest else 64 if highest or len(set(sizes)) > 1 else 40
     if m * n > most_reuse * (m + n):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"

@@ -146,6 +146,10 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
     if types.accumulator != F64 and (role in facts.widened or operands[role].dtype != types.factors[larger]):
         layouts[larger] = "widened"
 
+    sizes = [math.prod(operands[role].shape) for role in "ab"]
+    read = layout.batch * (layout.m + layout.n) * layout.k
+    reads = read / sum(sizes) if all(isinstance(size, int) and size > 0 for size in (read, *sizes)) else 1.0
+
     def ask(outer: int) -> str | None:
         def known(size: Size, guess: int) -> int:
             return size if isinstance(size, int) else guess
@@ -160,6 +164,7 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
             layouts=tuple(layouts),
             highest=types.highest,
             symmetric=call.symmetric,
+            reads=reads,
         )
 
     # A symbolic size is never the reason: it gets values that favour the kernels.

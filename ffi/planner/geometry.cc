@@ -249,7 +249,8 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b));
 
   const auto unshared = [&](Role role) {
-    return problem.elements(role) == problem.entries * (role == kA ? problem.m : problem.n) * problem.k;
+    const int64_t* strides = problem.batch.stride[role];
+    return std::count(strides, strides + problem.batch.rank, 0) == 0;
   };
   g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA);
   g.b.read_once = g.tiles_m == 1 + plan.paired && !plan.mirror && unshared(kB);

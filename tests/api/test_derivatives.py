@@ -200,7 +200,7 @@ def test_the_fallback_decides_each_product():
 def test_only_some_options_carry_over():
     def program(**options):
         function = functools.partial(sk.matmul, config=sk.Config(**options))
-        return lowered_for("cuda", jax.value_and_grad(loss(function), (0, 1)), spec(2**17, 128), spec(128, 64))
+        return lowered_for("cuda", jax.value_and_grad(loss(function), (0, 1)), spec(2**17, 128), spec(128, 32))
 
     assert re.findall(r"slices = (\d+)", program(slices=2)) == ["2", "0"]
     assert program(batch_invariant=True).count("batch_invariant = true") == 3

@@ -67,21 +67,21 @@ def test_a_known_size_can_still_cause_the_fallback():
 
 
 def test_one_program_for_several_platforms():
-    a, b = integers(4, LONG), integers(LONG, 3)
-    program = exported(sk.matmul, a, b, platforms=("cpu", "cuda", "tpu", "rocm"))
+    a, b = integers(LONG, 4), integers(LONG, 3)
+    program = exported(lambda a, b: sk.matmul(a.T, b), a, b, platforms=("cpu", "cuda", "tpu", "rocm"))
     assert (count_calls(program.mlir_module()), program.mlir_module().count("stablehlo.dot_general")) == (2, 2)
-    assert_equal(program.call(a, b), a @ b)
+    assert_equal(program.call(a, b), a.T @ b)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded(axis_type):
     mesh = Mesh(jax.devices("cpu")[:4], ("x",), axis_types=(axis_type,))
-    a, b = integers(8, LONG), integers(LONG, 3)
-    args = jax.device_put(a, NamedSharding(mesh, P("x"))), jax.device_put(b, NamedSharding(mesh, P()))
+    a, b = integers(LONG, 8), integers(LONG, 3)
+    args = jax.device_put(a, NamedSharding(mesh, P(None, "x"))), jax.device_put(b, NamedSharding(mesh, P()))
     for config in (None, KERNELS):
-        program = exported(functools.partial(sk.matmul, config=config), *args, platforms=["cpu"])
+        program = exported(functools.partial(sk.gemm, trans_a=True, config=config), *args, platforms=["cpu"])
         compiled = jax.jit(program.call).lower(*args).compile()
-        assert_equal(compiled(*args), a @ b)
+        assert_equal(compiled(*args), a.T @ b)
         # An exported program cannot hold the callback that an automatic mesh needs, so XLA's dot is the better choice.
         assert count_calls(program.mlir_module()) == (config is KERNELS or axis_type is AxisType.Explicit)
         assert config is KERNELS or "all-gather" not in compiled.as_text()

@@ -16,7 +16,7 @@ A, B = spec(64, 2**20, dtype=BF16), spec(2**20, 64, dtype=BF16)
 
 @pytest.mark.parametrize("device", ["H100", "A100", "cpu", None, jax.devices()[0]])
 def test_a_plan_fits_the_workspace_that_is_set_aside(device):
-    plan = sk.plan(A, B, device=device)
+    plan = sk.plan(spec(*B.shape, dtype=BF16), B, trans_a=True, device=device)
     assert plan.kernel != "xla"
     assert plan.slices > 1
     assert plan.reduction in ("cluster", "workspace")
@@ -49,11 +49,12 @@ def test_clusters():
     ("m", "n", "k", "ours"), [(16, 16, 2**18, True), (4096, 4096, 4096, False), (2**18, 64, 64, False)]
 )
 def test_plan_and_lowering_agree_on_the_fallback(platform, device, m, n, k, ours):
-    a, b = spec(m, k), spec(k, n)
-    plan = sk.plan(a, b, device=device)
-    assert (plan.kernel != "xla") == ours == count_calls(lowered_for(platform, sk.gemm, a, b))
+    a, b = spec(k, m), spec(k, n)
+    plan = sk.plan(a, b, trans_a=True, device=device)
+    lowered = lowered_for(platform, functools.partial(sk.gemm, trans_a=True), a, b)
+    assert (plan.kernel != "xla") == ours == count_calls(lowered)
     assert plan.reason
-    assert sk.plan(a, b, config=KERNELS, device=device).kernel != "xla"
+    assert sk.plan(a, b, trans_a=True, config=KERNELS, device=device).kernel != "xla"
 
 
 def test_the_fallback_is_the_program_that_jax_would_emit():
@@ -67,6 +68,17 @@ def test_the_rule_applies_after_vmap():
     function = jax.vmap(sk.matmul, (0, None))
     assert count_calls(lowered_for("cuda", function, spec(2, 8, LONG), spec(LONG, 1024))) == 1
     assert count_calls(lowered_for("cuda", function, spec(4096, 8, LONG), spec(LONG, 1024))) == 0
+
+
+def test_a_shared_operand_is_not_read_again_and_again():
+    function = jax.vmap(sk.matmul, (None, 0))
+    assert count_calls(lowered_for("cuda", function, spec(1024, LONG), spec(8, LONG, 4))) == 0
+    assert count_calls(lowered_for("cuda", function, spec(4, LONG), spec(8, LONG, 1024))) == 1
+
+
+def test_bf16_with_f32_runs_here_when_it_is_large_or_uneven():
+    for k, ours in ((LONG, False), (LONG + 8, True), (64 * LONG, True)):
+        assert (sk.plan(spec(8, k, dtype=BF16), spec(k, 64), device="H100").kernel != "xla") == ours
 
 
 def test_dequantising_is_left_to_xla_which_fuses_it():
