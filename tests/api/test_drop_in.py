@@ -118,8 +118,8 @@ def test_einsum_takes_lists_of_axes_and_paths():
 
 
 def test_it_serves_as_the_dot_of_jnp_einsum():
-    a, b = integers(3, LONG), integers(LONG, 4)
-    assert_equal(run(functools.partial(jnp.einsum, "ij,jk->ki", _dot_general=sk.dot_general), a, b), (a @ b).T)
+    a, b = integers(LONG, 3), integers(LONG, 4)
+    assert_equal(run(functools.partial(jnp.einsum, "ji,jk->ki", _dot_general=sk.dot_general), a, b), b.T @ a)
 
 
 @pytest.mark.parametrize(
@@ -144,13 +144,14 @@ def test_views_and_widenings_are_not_copied(function, args):
 
 def test_absorbed_operands_give_the_same_values():
     x, w = integers(LONG, 5, dtype=BF16), integers(7, LONG, dtype=I8)
-    result = run(lambda x, w: sk.matmul(x.T.astype(F32), w.astype(BF16).T.astype(F32)), x, w)
+    result = run(lambda x, w: sk.matmul(x.T.astype(F32), w.astype(BF16).T.astype(F32), config=KERNELS), x, w)
     assert_equal(result, wide(x).T @ wide(w).T)
 
 
 def test_a_narrowing_conversion_still_rounds():
     x = np.full((1, LONG), 1 + 2**-10, F32)
-    assert run(lambda x: sk.matmul(x.astype(BF16), x.T.astype(BF16), preferred_element_type=F32), x) == LONG
+    matmul = functools.partial(sk.matmul, preferred_element_type=F32, config=KERNELS)
+    assert run(lambda x: matmul(x.astype(BF16), x.T.astype(BF16)), x) == LONG
 
 
 @pytest.mark.parametrize("function", [lambda x: sk.matmul(x.mT, x), lambda x: sk.gemm(x, x, trans_a=True)])

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,9 +13,14 @@ def dots_on_kernels(capsys):
     return int(re.search(r"(\d+) of \d+ dots run on", capsys.readouterr().out)[1])
 
 
+def on_gpu():
+    """On a CPU, matrix-vector products and `x @ w` go to XLA."""
+    return jax.default_backend() == "gpu"
+
+
 def test_least_squares(capsys):
     assert max(least_squares.main(rows=50_000, features=7)) < 0.03
-    assert dots_on_kernels(capsys) == 2
+    assert dots_on_kernels(capsys) == 1 + on_gpu()
 
 
 def test_train_mlp(capsys):
@@ -29,9 +35,9 @@ def test_train_mlp(capsys):
 
 def test_decode_int8(capsys):
     assert decode_int8.main(tokens=4, width=128, hidden=16384, depth=2) < 1e-2
-    assert dots_on_kernels(capsys) >= 1
+    assert (dots_on_kernels(capsys) >= 1) == on_gpu()
 
 
 def test_ensemble(capsys):
     np.testing.assert_allclose(ensemble.main(members=3, rows=20_000, features=5), np.ones((3, 5)), atol=0.04)
-    assert dots_on_kernels(capsys) == 2
+    assert dots_on_kernels(capsys) == 1 + on_gpu()

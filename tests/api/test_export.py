@@ -27,7 +27,7 @@ def round_trip(program, **options):
 
 def test_the_safety_checks_are_needed():
     with pytest.raises(ValueError, match="jax_splitk_gemm_v1"):
-        export.export(jax.jit(sk.matmul))(spec(4, LONG), spec(LONG, 4))
+        export.export(jax.jit(functools.partial(sk.matmul, config=KERNELS)))(spec(4, LONG), spec(LONG, 4))
 
 
 def test_a_round_trip_keeps_the_gradient():
@@ -45,13 +45,13 @@ def test_symbolic_sizes(config):
     batch, m, n, k = export.symbolic_shape("batch, m, n, k")
 
     def function(a, b, bias):
-        return sk.gemm(a, b, bias=bias, config=config), sk.matmul(a.mT, a, config=config)
+        return sk.gemm(a, b, bias=bias, trans_a=True, config=config), sk.matmul(a.mT, a, config=config)
 
-    program = exported(function, spec(batch, m, k), spec(k, n), spec(n))
+    program = exported(function, spec(batch, k, m), spec(k, n), spec(n))
     assert count_calls(program.mlir_module()) == 2
     for batch, m, n, k in [(1, 1, 1, 1), (2, 5, 20, 700)]:
-        a, b, bias = integers(batch, m, k), integers(k, n), integers(n)
-        assert_equal(program.call(a, b, bias), (a @ b + bias, a.swapaxes(1, 2) @ a))
+        a, b, bias = integers(batch, k, m), integers(k, n), integers(n)
+        assert_equal(program.call(a, b, bias), (a.swapaxes(1, 2) @ b + bias, a.swapaxes(1, 2) @ a))
 
 
 def test_symbolic_partials_and_their_gradient():

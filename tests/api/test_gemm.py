@@ -161,7 +161,7 @@ def test_reduce_of_partials_is_gemm():
     a, b = normal(2, M, LONG), normal(LONG, N)
     epilogue = {"alpha": normal(N) / 90, "beta": 0.5, "bias": BIAS, "activation": "gelu"}
     two = run(lambda a, b: sk.reduce(sk.partials(a, b, slices=9, precision="highest"), C, **epilogue), a, b, calls=2)
-    assert_close(two, run(lambda a, b: sk.gemm(a, b, C, precision="highest", **epilogue), a, b))
+    assert_close(two, run(lambda a, b: gemm(a, b, C, precision="highest", **epilogue), a, b))
 
 
 def test_reduce_types():
