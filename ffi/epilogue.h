@@ -48,27 +48,37 @@ SPLITK_INLINE Real TimesSigmoid(Real x, Real logit) {
   }
 }
 
-// Turns sums into results, a few at a time so that a GPU branches once for all of them. `load(matrix, role, values)`
-// reads the matching elements of an operand that is present.
+// What the epilogue needs from memory for a few elements. A GPU gets this while it waits for their sums.
+template <class Real, int kCount>
+struct Terms {
+  Real alpha[kCount], addend[kCount];
+};
+
+// `load(matrix, role, values)` reads the matching elements of an operand that is present.
 template <class Real, int kCount, class Load>
-SPLITK_INLINE void ApplyEpilogue(const Epilogue& e, Real (&x)[kCount], Load load) {
+SPLITK_INLINE Terms<Real, kCount> FetchTerms(const Epilogue& e, Load load) {
   const auto fetch = [&](const Matrix& matrix, Role role, double otherwise, Real(&values)[kCount]) {
     for (Real& value : values) value = static_cast<Real>(otherwise);
     if (matrix.present) load(matrix, role, values);
   };
-  Real alpha[kCount], addend[kCount];
-  fetch(e.alpha, kAlpha, e.alpha_value, alpha);
-  fetch(e.bias, kBias, -0.0, addend);
+  Terms<Real, kCount> t;
+  fetch(e.alpha, kAlpha, e.alpha_value, t.alpha);
+  fetch(e.bias, kBias, -0.0, t.addend);
   if (e.c.present) {
     Real beta[kCount], c[kCount];
     fetch(e.beta, kBeta, e.beta_value, beta);
     fetch(e.c, kC, 0, c);
-    for (int i = 0; i < kCount; ++i) addend[i] = beta[i] == 0 ? addend[i] : std::fma(beta[i], c[i], addend[i]);
+    for (int i = 0; i < kCount; ++i) t.addend[i] = beta[i] == 0 ? t.addend[i] : std::fma(beta[i], c[i], t.addend[i]);
   }
-  for (int i = 0; i < kCount; ++i) x[i] = std::fma(alpha[i], x[i], addend[i]);
+  return t;
+}
 
-  if (e.activation == Activation::kNone) return;
-  if (e.activation == Activation::kRelu) {
+// Turns sums into results, a few at a time so that a GPU branches once for all of them.
+template <class Real, int kCount>
+SPLITK_INLINE void ApplyEpilogue(const Terms<Real, kCount>& terms, Activation activation, Real (&x)[kCount]) {
+  for (int i = 0; i < kCount; ++i) x[i] = std::fma(terms.alpha[i], x[i], terms.addend[i]);
+  if (activation == Activation::kNone) return;
+  if (activation == Activation::kRelu) {
     for (Real& value : x) value = value < 0 ? Real{0} : value;
     return;
   }
@@ -76,7 +86,7 @@ SPLITK_INLINE void ApplyEpilogue(const Epilogue& e, Real (&x)[kCount], Load load
   constexpr Real kLinear = static_cast<Real>(1.5957691216057308);
   constexpr Real kCubic = static_cast<Real>(1.5957691216057308 * 0.044715);
   for (Real& value : x) {
-    const Real logit = e.activation == Activation::kGelu ? value * std::fma(value * value, kCubic, kLinear) : value;
+    const Real logit = activation == Activation::kGelu ? value * std::fma(value * value, kCubic, kLinear) : value;
     value = TimesSigmoid(value, logit);
   }
 }
@@ -103,9 +113,10 @@ class Writer {
     }
     Real value[] = {static_cast<Real>(sum)};
     if (!e_.plain) {
-      ApplyEpilogue(e_, value, [&](const Matrix& matrix, Role role, Real(&loaded)[1]) {
+      const auto load = [&](const Matrix& matrix, Role role, Real(&loaded)[1]) {
         loaded[0] = LoadAs<Real>(matrix.data, matrix.dtype, index(matrix, role));
-      });
+      };
+      ApplyEpilogue(FetchTerms<Real, 1>(e_, load), e_.activation, value);
     }
     StoreAs(e_.out.data, e_.out.dtype, index(e_.out, kOut), value[0]);
   }

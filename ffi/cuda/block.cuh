@@ -13,11 +13,18 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 SPLITK_DEVICE int Lane() { return threadIdx.x % 32; }
 
-// These two pass a value through a shuffle. The compiler then keeps it in a register, instead of reading thread indices
-// and constants again inside the main loop, where their latency is exposed. The first is for a value that the whole
-// warp shares, which the compiler learns too.
+// Tells the compiler that the whole warp shares the value.
 SPLITK_DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// By a whole warp. Makes the compiler work the value out here and keep it in a register. Left alone it would do so
+// where the value is used: inside the main loop or after a wait, where the latency is exposed.
 SPLITK_DEVICE int Keep(int value) { return __shfl_sync(~0u, value, Lane()); }
+
+// For a pointer to global memory.
+template <class T>
+SPLITK_DEVICE T* Keep(T* pointer) {
+  return static_cast<T*>(__cvta_global_to_generic(__shfl_sync(~0u, __cvta_generic_to_global(pointer), Lane())));
+}
 
 SPLITK_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 

@@ -1,7 +1,7 @@
 // The kernel for tiny outputs, which would leave a tensor core's fragment nearly empty. A thread holds 4 x 4 sums, a
 // few neighbouring threads cover the output, and all the others spread along K. A stage is a run.
-#include "ffi/cuda/fragments.cuh"
 #include "ffi/cuda/kernels.h"
+#include "ffi/cuda/readers/cursor.cuh"
 #include "ffi/cuda/scalars.cuh"
 
 namespace splitk {
@@ -14,11 +14,11 @@ class RowReader : Cursor {
     Place(row, 0);
   }
 
-  SPLITK_DEVICE bool packed() const { return k_outer() && source_.aligned; }
+  SPLITK_DEVICE bool packed() const { return layout_.k_outer && layout_.aligned; }
 
   template <bool kPacked>
   SPLITK_DEVICE Pack<T, kFmaTile> Load(int stage, int k) const {
-    const int at = At(stage, k), step = k_outer() ? sizeof(T) : pitch_;
+    const int at = At(stage, k), step = layout_.k_outer ? sizeof(T) : pitch_;
     if (kPacked) return Read<Pack<T, kFmaTile>>(at);
     return {{Read<T>(at), Read<T>(at + step), Read<T>(at + 2 * step), Read<T>(at + 3 * step)}};
   }

@@ -87,46 +87,51 @@ class Inbox {
 
   // One quad, for a block that is not in a cluster.
   SPLITK_DEVICE void PutLocal(int row, int col, int lane, int k_warp, const Quad<Acc>& quad) const {
-    slot(row * p_.fragment_cols.value() + col)[k_warp * 32 + lane] = quad;
+    reinterpret_cast<Quad<Acc>*>(shared_memory + slot(row * p_.fragment_cols.value() + col))[k_warp * 32 + lane] = quad;
   }
 
-  // By every thread, last. The loading warps get here early. They start the epilogue's operands on their way, rehearse
-  // the stores, and have the first fragments' addresses ready in time.
+  // By every thread, last. The loading warps get here early, so they take the first fragments, and have their writers
+  // ready before the block's barrier. The computing warps are what that barrier waits for, and go there first.
   SPLITK_DEVICE void Collect() const {
     if (p_.exit != Exit::kThroughInbox) return;
+    const int first = Warp();
+    const bool early = first < kLoadWarps;
+    if (!early) ptx::SyncBlock();
     const uint32_t group = p_.cluster.Divide(blockIdx.y);
     const int count = owned(), warps = blockDim.x / 32;
-    int index = threadIdx.x / 32;
-    if (index >= count) return ptx::SyncBlock();
-    bool rehearsal = index < kLoadWarps && !p_.overlaps && !to_.workspace && !to_.epilogue.plain, waited = false;
-    if (rehearsal) {
+    if (early && first >= count) ptx::SyncBlock();
+    if (early && !to_.workspace && !to_.epilogue.plain) {
 #pragma unroll 1
-      for (int other = index; other < min(count, warps); other += kLoadWarps) {
+      for (int other = first + kLoadWarps; other < min(count, warps); other += kLoadWarps) {
         const Corner corner = CornerOf(other);
-        QuadWriter<Acc>(to_, block_.entry, 0, corner.row, corner.col, Lane()).Prefetch();
+        PrefetchVectors(to_, block_.entry, Place<4>(to_, corner.row, corner.col, Lane()));
       }
     }
 #pragma unroll 1
-    while (index < count) {
+    for (int index = first; index < count; index += warps) {
       const Corner corner = CornerOf(index);
       const auto add_sources = [&] {
-        if (rehearsal) return Quad<Acc>{};
-        if (!waited) ptx::SyncBlock();
-        if (!waited && clustered()) ptx::Wait(barrier(), 0);
-        waited = true;
-        return Sum(slot(index) + Lane());
+        const int offset = Keep(slot(index) + Lane() * sizeof(Quad<Acc>)), terms = Keep(sources());
+        const uint32_t remote = Keep(clustered() && index == first ? barrier() : 0);
+        if (early && index == first) ptx::SyncBlock();
+        if (remote) ptx::Wait(remote, 0);
+        return Sum(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), terms);
       };
       if (to_.workspace) {
-        Quad<Acc>* const quad = InWorkspace<Acc>(to_, group, block_.entry, corner.row, corner.col) + Lane();
+        Quad<Acc>* const quad = Keep(InWorkspace<Acc>(to_, group, block_.entry, corner.row, corner.col) + Lane());
+        const bool wanted = Keep(Wanted(to_, corner.row, corner.col));
         const Quad<Acc> sum = add_sources();
-        if (Wanted(to_, corner.row, corner.col)) *quad = sum;
-      } else {
-        const QuadWriter<Acc> writer(to_, block_.entry, group * to_.slice_stride, rehearsal ? to_.m : corner.row,
-                                     corner.col, Lane());
-        writer(add_sources());
+        if (wanted) *quad = sum;
+        continue;
       }
-      index += rehearsal ? 0 : warps;
-      rehearsal = false;
+      Quad<Acc> sum;
+#pragma unroll 1
+      for (int mirrored = 0; mirrored <= to_.mirror; ++mirrored) {
+        const PlaceWriter<Acc, 4> writer(to_, block_.entry, group * to_.slice_stride,
+                                         Place<4>(to_, corner.row, corner.col, Lane(), 0, mirrored));
+        if (!mirrored) sum = add_sources();
+        writer(sum.v);
+      }
     }
   }
 
@@ -149,15 +154,14 @@ class Inbox {
     return {block_.row + static_cast<int>(fragment) * kFragmentRows, block_.col + col * kFragmentCols};
   }
 
-  SPLITK_DEVICE Quad<Acc>* slot(int index) const {
-    return reinterpret_cast<Quad<Acc>*>(shared_memory + p_.offset + index * sources() * kFragmentBytes);
-  }
+  // From the start of shared memory.
+  SPLITK_DEVICE int slot(int index) const { return p_.offset + index * sources() * kFragmentBytes; }
 
-  SPLITK_DEVICE Quad<Acc> Sum(const Quad<Acc>* source) const {
+  static SPLITK_DEVICE Quad<Acc> Sum(const Quad<Acc>* source, int terms) {
     constexpr int kAtOnce = 4;
     Quad<Acc> sum = {};
 #pragma unroll 1
-    for (int left = sources(); left > 0; left -= kAtOnce, source += kAtOnce * 32) {
+    for (int left = terms; left > 0; left -= kAtOnce, source += kAtOnce * 32) {
       Quad<Acc> terms[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) terms[i] = i < left ? source[i * 32] : Quad<Acc>{};

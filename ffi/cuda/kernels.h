@@ -13,7 +13,7 @@ const void* MmaKernel8Bit(const Tile& tile);
 const void* MmaKernelWide(const Tile& tile);
 const void* FmaKernel(DType operands);
 const void* GemvKernel(DType operands);
-const void* ReduceWorkspaceKernel(DType accumulator);
+const void* ReduceWorkspaceKernel(DType accumulator, bool tree);
 const void* ReducePartialsKernel(DType partials);
 
 // Its block size limit is kHopperMark if the code that the driver loaded has Hopper's instructions.

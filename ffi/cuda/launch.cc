@@ -61,22 +61,25 @@ Destination DestinationOf(const Problem& p) {
   return to;
 }
 
-// Up to a cluster's worth of terms are added left to right, as a cluster adds them. More are cut into stretches.
-ReduceParams ReduceParamsOf(const Destination& to, int64_t terms, bool left_to_right) {
-  int log2_lanes = 0;
-  if (!left_to_right && terms > kMaxCluster) {
-    while (log2_lanes < 5 && terms > 8 << log2_lanes) ++log2_lanes;
-  }
-  ReduceParams params{};
-  params.terms = static_cast<int>(terms);
-  params.terms_per_lane = static_cast<int>(CeilDiv(terms, 1 << log2_lanes));
-  params.log2_width = __builtin_ctz(kReduceThreads) - log2_lanes;
-  params.to = to;
-  return params;
+// Up to a cluster's worth of terms are added left to right, as a cluster adds them.
+void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, const Device& device,
+                           cudaStream_t stream) {
+  const bool tree = terms > kMaxCluster && !p.options.batch_invariant;
+  int log2_lanes = 2;
+  while (tree && log2_lanes < 4 && terms > kTreeTermsPerLane << log2_lanes) ++log2_lanes;
+  const int64_t blocks = (int64_t{to.group_fragments} * 32 << log2_lanes) / kWorkspaceThreads;
+  Start(ReduceWorkspaceKernel(p.accumulator(), tree), {blocks, 1, kWorkspaceThreads, 0, 1, 1, device.hopper},
+        WorkspaceParams{terms, log2_lanes, to}, device, stream);
 }
 
 void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
-  ReduceParams params = ReduceParamsOf(DestinationOf(p), p.k, false);
+  int log2_sets = 0;
+  while (p.k > kMaxCluster && log2_sets < 5 && p.k > 8 << log2_sets) ++log2_sets;
+  PartialsParams params{};
+  params.terms = static_cast<int>(p.k);
+  params.terms_per_set = static_cast<int>(CeilDiv(p.k, 1 << log2_sets));
+  params.log2_width = __builtin_ctz(kReduceThreads) - log2_sets;
+  params.to = DestinationOf(p);
   params.partials = p.a;
   params.partial_stride = p.slice_stride;
   params.entries = static_cast<uint32_t>(p.entries);
@@ -91,7 +94,7 @@ WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
   for (Role role : {kA, kB}) {
     const StagedOperand& layout = role == kA ? g.a : g.b;
     params.steps[role] = MapOperand(p, role, layout, true, params.maps[role]);
-    const int boxes = layout.bytes / (layout.box_lines * layout.pitch) / (role == kB && plan.paired ? 2 : 1);
+    const int boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.paired ? 2 : 1);
     params.sources[role] = {layout.bytes, static_cast<int16_t>(boxes), layout.k_outer, layout.read_once};
   }
   params.b_line_bytes = g.b.line_bytes;
@@ -102,36 +105,22 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
   StagedParams params{};
   for (Role role : {kA, kB}) {
     const StagedOperand& layout = role == kA ? g.a : g.b;
-    const Matrix& matrix = role == kA ? p.a : p.b;
-    const char* const data = static_cast<const char*>(matrix.data);
     params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
-    params.sources[role] = {data,
-                            data + p.elements(role) * layout.element_bytes,
-                            layout.k_outer ? layout.element_bytes : layout.line_stride,
-                            layout.k_outer ? layout.line_stride : layout.element_bytes,
-                            layout.offset,
-                            layout.pitch,
-                            static_cast<int>(role == kA ? p.m : p.n),
-                            role == kA ? plan.tile_rows : plan.tile_cols,
-                            Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX),
-                            layout.box_lines * layout.pitch,
-                            RoundUp(layout.box_lines, 8) * layout.pitch,
-                            layout.log2_packing,
-                            matrix.dtype,
-                            layout.copy,
-                            layout.k_outer,
-                            layout.aligned,
-                            layout.flat,
-                            layout.read_once,
-                            layout.rounded,
-                            layout.permuted,
-                            layout.interleaved,
-                            layout.swizzled};
+    StagedSource& source = params.sources[role];
+    source.layout = layout;
+    source.data = static_cast<const char*>((role == kA ? p.a : p.b).data);
+    source.end = source.data + p.elements(role) * layout.element_bytes;
+    source.row_bytes = layout.k_outer ? layout.element_bytes : layout.line_stride;
+    source.k_bytes = layout.k_outer ? layout.line_stride : layout.element_bytes;
+    source.rows = static_cast<int>(role == kA ? p.m : p.n);
+    source.tile = role == kA ? plan.tile_rows : plan.tile_cols;
+    source.segment = Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX);
   }
   const auto along = [&](int tile, int warp) {
     return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
   };
   params.stage_k = plan.stage_k;
+  params.common_index = g.common_index;
   params.warps_m = along(plan.tile_rows, plan.warp_rows);
   params.warps_n = along(plan.tile_cols, plan.warp_cols);
   return params;
@@ -182,11 +171,7 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
     start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }
 
-  if (!plan.workspace) return;
-  const ReduceParams params = ReduceParamsOf(to, groups, p.options.batch_invariant);
-  const int64_t blocks = CeilDiv(int64_t{to.group_fragments} * 32, 1 << params.log2_width);
-  Start(ReduceWorkspaceKernel(p.accumulator()), {blocks, 1, kReduceThreads, 0, 1, 1, device.hopper}, params, device,
-        stream);
+  if (plan.workspace) LaunchReduceWorkspace(p, to, groups, device, stream);
 }
 
 }  // namespace

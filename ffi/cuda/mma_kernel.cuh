@@ -23,8 +23,8 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
   for (int i = 0; i < kCount; ++i) copy[i] = sums[i / 4][i % 4];
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
-    const QuadPlace place(p.to, block.row + row + i / 4 / kCols * kFragmentRows,
-                          block.col + col + i / 4 % kCols * kFragmentCols, Lane());
+    const Place<4> place(p.to, block.row + row + i / 4 / kCols * kFragmentRows,
+                         block.col + col + i / 4 % kCols * kFragmentCols, Lane());
     const int m = place.row + i / 2 % 2 * place.row_step, n = place.col + i % 2;
     if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
     const StagedSource &a = p.sources[kA], &b = p.sources[kB];
@@ -36,14 +36,31 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
       const int end = min(step + kStepK, steps.end);
 #pragma unroll 4
       for (int k = step; k < end; ++k) {
-        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.dtype, 0), LoadAs<float>(b_row + k * b.k_bytes, b.dtype, 0),
-                   sum);
+        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.layout.format.dtype, 0),
+                   LoadAs<float>(b_row + k * b.k_bytes, b.layout.format.dtype, 0), sum);
       }
     }
     copy[i] = sum;
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sums[i / 4][i % 4] = copy[i];
+}
+
+// Calls `loop` with entry `index` of kCommonFormats, as types. Returns false if there is no such entry.
+template <Math kMath, int kCols, int kIndex = 0, class Loop>
+SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
+  if constexpr (kIndex == kCommonFormatCount) {
+    return false;
+  } else {
+    constexpr Formats kPair = kCommonFormats[kIndex];
+    if constexpr (kPair.math == kMath && (kCols > 1 || kPair.b.reading != Reading::kRowPairs)) {
+      if (index == kIndex) {
+        loop(Fixed<kPair.a.dtype, kPair.a.reading>{}, Fixed<kPair.b.dtype, kPair.b.reading>{}, true);
+        return true;
+      }
+    }
+    return WithCommonFormats<kMath, kCols, kIndex + 1>(index, loop);
+  }
 }
 
 template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kResident>
@@ -63,7 +80,6 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
   if (warp >= 0) {
     const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
     Ring ring(p.schedule);
-    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, blockDim.x - kLoadThreads);
     const WarpMath math(p, block, row, col);
     const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
                         (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
@@ -72,24 +88,23 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
     RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
     const auto order_columns = [&] {
       if constexpr (std::is_same_v<Acc, float> && kCols > 1) {
-        if (p.sources[kB].interleaved) OrderColumns<kRows, kCols>(sums);
+        if (p.sources[kB].layout.format.reading == Reading::kRowPairs) OrderColumns<kRows, kCols>(sums);
       }
     };
 
     // The warps along K take steps in turn. A stage holds a whole number of turns, and a run may end anywhere in one.
     const int stride = Keep(p.inbox.k_warps * kStepK);
+    const int common_index = wanted ? p.common_index : -1;
     int k = slice.begin + k_warp * kStepK, stage_begin = slice.begin, run_end = slice.begin;
-#pragma unroll 1
-    for (int run = 0; run < runs.count(); ++run) {
-      run_end = min(run_end + runs.Next() * kUnit, slice.end);
-      const int run_begin = k;
+    const auto multiply_run = [&](auto a_format, auto b_format, bool multiply) {
 #pragma unroll 1
       while (k < run_end) {
-        ring.WaitUntilFull();
         const int stage = ring.offset(), stage_end = stage_begin + p.stage_k, end = min(stage_end, run_end);
-        if (wanted) {
+        ring.WaitUntilFull();
+        if (multiply) {
 #pragma unroll 1
-          for (; k < end; k += stride) math.Step(sums, stage, k - stage_begin);
+          do math.Step(sums, a_format, b_format, stage, k - stage_begin);
+          while ((k += stride) < end);
         } else {
           k = end;
         }
@@ -98,6 +113,15 @@ __global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __g
           ring.Advance();
           stage_begin = stage_end;
         }
+      }
+    };
+    StartConsuming<kStagedArrivals>(p.schedule, inbox, ring, warp, blockDim.x - kLoadThreads);
+#pragma unroll 1
+    for (int run = 0; run < runs.count(); ++run) {
+      run_end = min(run_end + runs.Next() * kUnit, slice.end);
+      const int run_begin = k;
+      if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
+        multiply_run(p.sources[kA].layout.format, p.sources[kB].layout.format, wanted);
       }
       if constexpr (kMath == Math::kTf32x3) {
         order_columns();

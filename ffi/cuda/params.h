@@ -76,18 +76,12 @@ struct WgmmaParams {
   BatchSteps steps[2];
 };
 
-// See StagedOperand.
 struct StagedSource {
+  StagedOperand layout;
   const char *data, *end;
   int64_t row_bytes, k_bytes;  // The strides in global memory.
-  int offset, pitch;
   int rows, tile;
-  Divisor segment;          // Elements of a line in each of the map's segments.
-  int box_bytes, box_step;  // What one box brings, and how far it lies from the next.
-  uint8_t log2_packing;
-  DType dtype;
-  Copy copy;
-  bool k_outer, aligned, flat, read_once, rounded, permuted, interleaved, swizzled;
+  Divisor segment;  // Elements of a line in each of the map's segments.
 };
 
 struct StagedParams {
@@ -95,6 +89,7 @@ struct StagedParams {
   StagedSource sources[2];
   int stage_k;  // A power of two.
   Schedule schedule;
+  int common_index;
   Divisor warps_m, warps_n;  // For fma, the threads that share one k.
   InboxParams inbox;
   Destination to;
@@ -111,13 +106,24 @@ struct GemvParams {
   Destination to;
 };
 
-// A reduce block is `lanes` sets of threads. Each set adds one stretch of the terms, and the stretches are then added
-// in order.
 constexpr int kReduceThreads = 256;
+constexpr int kWorkspaceThreads = 128;  // At most one fragment.
 
-struct ReduceParams {
-  int terms, terms_per_lane;
-  int log2_width;  // Of kReduceThreads / lanes.
+// Four or more neighbouring lanes share a quad. In a tree they take turns at its terms, and otherwise each adds one
+// element's from left to right.
+struct WorkspaceParams {
+  int terms;
+  int log2_lanes;
+  Destination to;
+};
+
+constexpr int kTreeTermsPerLane = 9;  // What a lane loads at once.
+
+// A block is several sets of threads. Each set adds one stretch of the terms, and the stretches are then added in
+// order.
+struct PartialsParams {
+  int terms, terms_per_set;
+  int log2_width;  // Of one set.
   Matrix partials;
   int64_t partial_stride;
   uint32_t entries;

@@ -21,7 +21,7 @@ SPLITK_DEVICE Range ElementsOf(const Schedule& schedule, const Block& block) {
 SPLITK_DEVICE const char* RowAddress(const StagedSource& source, const Batch& batch, Role role, uint32_t entry,
                                      int row) {
   const char* address = source.data + row * source.row_bytes;
-  if (entry != 0) address += batch.Offset(role, entry) * SizeOf(source.dtype);
+  if (entry != 0) address += batch.Offset(role, entry) * source.layout.element_bytes;
   return address;
 }
 
@@ -92,23 +92,24 @@ SPLITK_DEVICE void CopyLastChunk(uint32_t to, const char* from, int bytes) {
 SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& block, int k, int depth,
                                const Ring& ring) {
   const StagedSource& source = p.sources[role];
+  const StagedOperand& layout = source.layout;
   const int row = role == kA ? block.row : block.col;
-  const uint32_t part = ring.address() + source.offset;
-  if (SPLITK_HOPPER && source.copy == Copy::kBoxes) {
+  const uint32_t part = ring.address() + layout.offset;
+  if (SPLITK_HOPPER && layout.copy == Copy::kBoxes) {
     const int entry = p.steps[role].CoordinateOf(p.to.batch, block.entry);
     // Swizzled boxes follow each other along the lines. Padded ones hold a unit of K each, or all of K's lines.
-    const int count = source.swizzled  ? CeilDiv(source.k_outer ? source.tile : depth, kSwizzledLine)
-                      : source.k_outer ? CeilDiv(depth, kUnit)
+    const int count = layout.swizzled  ? CeilDiv(layout.k_outer ? source.tile : depth, kSwizzledLine)
+                      : layout.k_outer ? CeilDiv(depth, kUnit)
                                        : 1;
-    uint32_t segment = source.k_outer ? row : k;
-    int along = source.segment.Pop(segment) >> source.log2_packing, line = source.k_outer ? k : row;
+    uint32_t segment = layout.k_outer ? row : k;
+    int along = source.segment.Pop(segment) >> layout.log2_packing, line = layout.k_outer ? k : row;
     if (ptx::Elect()) {
-      ptx::ExpectBytes(ring.full(), count * source.box_bytes);
+      ptx::ExpectBytes(ring.full(), count * layout.box_bytes());
 #pragma unroll 1
       for (int box = 0; box < count; ++box) {
-        ptx::CopyBox(part + box * source.box_step, &p.maps[role], along, segment, line, entry, ring.full(),
-                     ptx::CachePolicy(source.read_once));
-        source.swizzled ? along += kSwizzledLine : line += kUnit;
+        ptx::CopyBox(part + box * layout.box_step(), &p.maps[role], along, segment, line, entry, ring.full(),
+                     ptx::CachePolicy(layout.read_once));
+        layout.swizzled ? along += kSwizzledLine : line += kUnit;
       }
     }
     return;
@@ -116,12 +117,12 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
 
   const char* const from = RowAddress(source, p.to.batch, role, block.entry, row) + k * source.k_bytes;
   const uint32_t shift = reinterpret_cast<uintptr_t>(from) % 16;
-  const uint64_t policy = ptx::CachePolicy(source.read_once);
+  const uint64_t policy = ptx::CachePolicy(layout.read_once);
   const int padded = min(RoundUp(depth, kUnit), p.stage_k);
   // Whole chunks reach past the end of a line. That is harmless unless the operand ends there, or zeros belong there.
-  const bool whole = k + padded + (source.aligned || (source.flat && shift == 0) ? 0 : 16) <= p.schedule.k;
-  if (SPLITK_HOPPER && whole && source.flat) {
-    const int size = RoundUp(depth * source.pitch + shift, 16u);
+  const bool whole = k + padded + (layout.aligned || (layout.flat && shift == 0) ? 0 : 16) <= p.schedule.k;
+  if (SPLITK_HOPPER && whole && layout.flat) {
+    const int size = RoundUp(depth * layout.pitch + shift, 16u);
     if (ptx::Elect()) {
       ptx::ExpectBytes(ring.full(), size);
       ptx::CopyBulk(part, from - shift, size, ring.full(), policy);
@@ -129,28 +130,28 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
     return;
   }
 
-  const int rows = min(source.tile, source.rows - row), size = SizeOf(source.dtype);
+  const int rows = min(source.tile, source.rows - row), size = layout.element_bytes;
   const auto lines_of = [&](int d) {
     return Lines{part + shift,
                  from,
-                 source.flat      ? 1
-                 : source.k_outer ? d
+                 layout.flat      ? 1
+                 : layout.k_outer ? d
                                   : rows,
-                 source.flat ? d * source.pitch : (source.k_outer ? rows : d) * size,
-                 source.pitch,
-                 source.k_outer ? source.k_bytes : source.row_bytes};
+                 layout.flat ? d * layout.pitch : (layout.k_outer ? rows : d) * size,
+                 layout.pitch,
+                 layout.k_outer ? source.k_bytes : source.row_bytes};
   };
   const Lines lines = lines_of(depth);
-  if (SPLITK_HOPPER && whole && source.copy == Copy::kBulk) return lines.CopyInBulk(ring.full(), policy);
+  if (SPLITK_HOPPER && whole && layout.copy == Copy::kBulk) return lines.CopyInBulk(ring.full(), policy);
   if (whole) {
     const auto copy = [&](uint32_t to, const char* chunk, int, int) { ptx::CopyChunk(to, chunk, policy); };
-    return source.flat ? lines.ForEachChunk<32, 4>(copy) : lines.ForEachChunk<8, 4>(copy);
+    return layout.flat ? lines.ForEachChunk<32, 4>(copy) : lines.ForEachChunk<8, 4>(copy);
   }
   const auto copy = [&](uint32_t to, const char* chunk, int line, int byte) {
     const int valid = line < lines.count ? min(max(lines.bytes - byte, 0), 16) : 0;
     chunk + 16 <= source.end ? ptx::CopyPartialChunk(to, chunk, valid) : CopyLastChunk(to, chunk, valid);
   };
-  source.flat ? lines_of(padded).ForEachChunk<32, 1>(copy) : lines_of(padded).ForEachChunk<8, 1>(copy);
+  layout.flat ? lines_of(padded).ForEachChunk<32, 1>(copy) : lines_of(padded).ForEachChunk<8, 1>(copy);
 }
 
 template <class Acc>
@@ -170,8 +171,8 @@ SPLITK_DEVICE void LoadSlice(const StagedParams& p, const Block& block, const In
 
 SPLITK_DEVICE void PrefetchMaps(const StagedParams& p) {
   if (threadIdx.x == kLoadThreads) {
-    if (p.sources[kA].copy == Copy::kBoxes) ptx::PrefetchTensorMap(&p.maps[kA]);
-    if (p.sources[kB].copy == Copy::kBoxes) ptx::PrefetchTensorMap(&p.maps[kB]);
+    if (p.sources[kA].layout.copy == Copy::kBoxes) ptx::PrefetchTensorMap(&p.maps[kA]);
+    if (p.sources[kB].layout.copy == Copy::kBoxes) ptx::PrefetchTensorMap(&p.maps[kB]);
   }
 }
 

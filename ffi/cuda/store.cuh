@@ -1,9 +1,8 @@
 // From quads to the output or the workspace. Lane 4g + t of a fragment holds rows g and g + 8 (2g and 2g + 1 when
 // they are interleaved) of columns 2t and 2t + 1.
 //
-// This code runs once, cold, after the last byte has arrived, so each instruction adds its whole latency to the call.
-// That is why addresses are worked out apart from the stores, why every branch covers a whole quad, and why idle
-// warps rehearse it on a row past the last, which brings the code into the caches and stores nothing.
+// This code runs once, after the last byte has arrived, so each instruction adds its whole latency to the call. That is
+// why a writer works out its addresses and fetches the epilogue's operands when it is made, before the sums are there.
 #pragma once
 
 #include <cstdint>
@@ -29,147 +28,149 @@ SPLITK_DEVICE Quad<Acc>* InWorkspace(const Destination& to, uint32_t group, uint
          (uint64_t{group} * to.group_fragments + fragment + col / kFragmentCols) * 32;
 }
 
-// Where a lane's quad lies in the result, or with `mirrored`, where its mirror image does.
-struct QuadPlace {
+// Where elements `first` to `first + kCount` of a lane's quad lie in the result, or with `mirrored`, where their mirror
+// images do. It is the whole quad or one element.
+template <int kCount>
+struct Place {
   int row, col, row_step;
   bool mirrored;
-  bool valid[4];
+  bool valid[kCount];
 
   // (row, col) is the fragment's first element.
-  SPLITK_DEVICE QuadPlace(const Destination& to, int fragment_row, int fragment_col, int lane, bool mirrored = false)
-      : row(fragment_row + (lane / 4 << to.interleaved)),
-        col(fragment_col + lane % 4 * 2),
-        row_step(to.interleaved ? 1 : 8),
-        mirrored(mirrored) {
+  SPLITK_DEVICE Place(const Destination& to, int fragment_row, int fragment_col, int lane, int first = 0,
+                      bool mirrored = false)
+      : row_step(to.interleaved ? 1 : 8), mirrored(mirrored) {
+    row = fragment_row + (lane / 4 << to.interleaved) + first / 2 * row_step;
+    col = fragment_col + lane % 4 * 2 + first % 2;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const int r = row + i / 2 * row_step, c = col + i % 2;
       valid[i] = (r < to.m) & (c < to.n) & (!to.mirror | (r + mirrored <= c));
     }
   }
 };
 
-// A quad's four elements in one matrix.
-class QuadAddress {
+// A place's elements in one matrix.
+template <int kCount>
+class Address {
  public:
   // `offset` counts elements.
-  SPLITK_DEVICE QuadAddress(const Matrix& matrix, int64_t offset, const QuadPlace& place) : type_(matrix.dtype) {
-    const int size = SizeOf(type_);
+  SPLITK_DEVICE Address(const Matrix& matrix, int64_t offset, const Place<kCount>& place)
+      : type_(static_cast<int>(matrix.dtype)) {
+    const int size = SizeOf(matrix.dtype);
     const int64_t row_bytes = (place.mirrored ? matrix.col_stride : matrix.row_stride) * size;
     right_ = (place.mirrored ? matrix.row_stride : matrix.col_stride) * size;
-    down_ = row_bytes * place.row_step;
-    first_ = static_cast<char*>(matrix.data) + offset * size + place.row * row_bytes + place.col * right_;
+    char* const first = static_cast<char*>(matrix.data) + offset * size + place.row * row_bytes + place.col * right_;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) at_[i] = first + i / 2 * row_bytes * place.row_step + i % 2 * right_;
   }
 
-  SPLITK_DEVICE void MoveRight(int cols) { first_ += cols * right_; }
+  SPLITK_DEVICE bool Holds(DType type) const { return type_ == static_cast<int>(type); }
 
-  SPLITK_DEVICE void Prefetch(const bool (&valid)[4]) const {
-    ForEach<char>(valid, [](int, char& element) { ptx::Prefetch(&element); });
+  // By a whole warp. See Keep.
+  SPLITK_DEVICE void KeepInRegisters() {
+    type_ = Keep(type_);
+    for (char*& at : at_) at = Keep(at);
+  }
+
+  SPLITK_DEVICE void MoveRight(int cols) {
+    for (char*& at : at_) at += cols * right_;
+  }
+
+  SPLITK_DEVICE void Prefetch(const bool (&valid)[kCount]) const {
+    ForEach<char>(valid, [](int, char* element) { ptx::Prefetch(element); });
   }
 
   template <class Real>
-  SPLITK_DEVICE void Load(const bool (&valid)[4], Real (&values)[4]) const {
-    if (std::is_same_v<Real, double> || type_ == DType::kF32) {
-      return ForEach<Real>(valid, [&](int i, Real& element) { values[i] = element; });
+  SPLITK_DEVICE void Load(const bool (&valid)[kCount], Real (&values)[kCount]) const {
+    if (std::is_same_v<Real, double> || Holds(DType::kF32)) {
+      return ForEach<Real>(valid, [&](int i, Real* element) { values[i] = *element; });
     }
-    uint16_t bits[4] = {};
-    ForEach<uint16_t>(valid, [&](int i, uint16_t& element) { bits[i] = element; });
+    uint16_t bits[kCount] = {};
+    ForEach<uint16_t>(valid, [&](int i, uint16_t* element) { bits[i] = *element; });
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = type_ == DType::kBF16 ? FromBF16(bits[i]) : FromF16(bits[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = Holds(DType::kBF16) ? FromBF16(bits[i]) : FromF16(bits[i]);
   }
 
-  // Calls `stores` with a function that stores four values of type T here, converted to the matrix's type.
+  // Calls `stores` with a function that stores values of type T here, converted to the matrix's type.
   template <class T, class Stores>
   SPLITK_DEVICE void WithStore(Stores stores) const {
     const auto as = [&](auto convert) {
-      stores([&](const bool (&valid)[4], const T(&values)[4]) {
+      stores([&](const bool (&valid)[kCount], const T(&values)[kCount]) {
         using Stored = decltype(convert(T{}));
-        ForEach<Stored>(valid, [&](int i, Stored& element) { element = convert(values[i]); });
+        ForEach<Stored>(valid, [&](int i, Stored* element) { *element = convert(values[i]); });
       });
     };
     if constexpr (std::is_same_v<T, float>) {
-      if (type_ == DType::kBF16) return as([](float x) { return ToBF16(x); });
-      if (type_ == DType::kF16) return as([](float x) { return ToF16(x); });
+      if (Holds(DType::kBF16)) return as([](float x) { return ToBF16(x); });
+      if (Holds(DType::kF16)) return as([](float x) { return ToF16(x); });
     }
     as([](T x) { return x; });
   }
 
  private:
   template <class T, class Visit>
-  SPLITK_DEVICE void ForEach(const bool (&valid)[4], Visit visit) const {
+  SPLITK_DEVICE void ForEach(const bool (&valid)[kCount], Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (valid[i]) visit(i, *reinterpret_cast<T*>(first_ + i / 2 * down_ + i % 2 * right_));
+    for (int i = 0; i < kCount; ++i) {
+      if (valid[i]) visit(i, reinterpret_cast<T*>(at_[i]));
     }
   }
 
-  char* first_;
-  int64_t down_, right_;
-  DType type_;
+  char* at_[kCount];
+  int64_t right_;
+  int type_;
 };
 
-// Applies the epilogue to one lane's quad and stores it.
-template <class Acc>
-class QuadWriter {
- public:
-  // `offset` moves the output alone, in elements. Everything that does not need the sums happens here.
-  SPLITK_DEVICE QuadWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col, int lane)
-      : to_(to),
-        entry_(entry),
-        offset_(offset + Offset(kOut)),
-        row_(row),
-        col_(col),
-        lane_(lane),
-        place_(to, row, col, lane),
-        out_(to.epilogue.out, offset_, place_) {}
+SPLITK_DEVICE int64_t EntryOffset(const Destination& to, Role role, uint32_t entry) {
+  return entry == 0 ? 0 : to.batch.Offset(role, entry);
+}
 
-  // Starts the epilogue's vectors on their way from memory.
-  SPLITK_DEVICE void Prefetch() const {
-    const Epilogue& e = to_.epilogue;
-    if (e.plain) return;
-    if (e.alpha.present) QuadAddress(e.alpha, Offset(kAlpha), place_).Prefetch(place_.valid);
-    if (e.bias.present) QuadAddress(e.bias, Offset(kBias), place_).Prefetch(place_.valid);
+// Starts the epilogue's vectors on their way from memory, for a writer that is made later.
+SPLITK_DEVICE void PrefetchVectors(const Destination& to, uint32_t entry, const Place<4>& place) {
+  const Epilogue& e = to.epilogue;
+  if (e.alpha.present) Address<4>(e.alpha, EntryOffset(to, kAlpha, entry), place).Prefetch(place.valid);
+  if (e.bias.present) Address<4>(e.bias, EntryOffset(to, kBias, entry), place).Prefetch(place.valid);
+}
+
+// Applies the epilogue to a place's sums and stores them.
+template <class Acc, int kCount>
+class PlaceWriter {
+ public:
+  // By a whole warp. `offset` moves the output alone, in elements.
+  SPLITK_DEVICE PlaceWriter(const Destination& to, uint32_t entry, int64_t offset, const Place<kCount>& place)
+      : out_(to.epilogue.out, offset + EntryOffset(to, kOut, entry), place),
+        activation_(Keep(to.epilogue.plain ? kPlain : static_cast<int>(to.epilogue.activation))) {
+    if (!to.epilogue.plain) {
+      terms_ = FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
+        Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, loaded);
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) valid_ |= place.valid[i] << i;
+    valid_ = Keep(valid_);
+    out_.KeepInRegisters();
   }
 
-  SPLITK_DEVICE bool wanted() const { return place_.valid[0] | place_.valid[1]; }
-
-  SPLITK_DEVICE void operator()(const Quad<Acc>& sums) const {
-    QuadPlace place = place_;
-    QuadAddress out = out_;
-#pragma unroll 1
-    while (true) {
-      Write(place, out, sums);
-      if (place.mirrored || !to_.mirror) return;
-      place = QuadPlace(to_, row_, col_, lane_, true);
-      out = QuadAddress(to_.epilogue.out, offset_, place);
+  SPLITK_DEVICE void operator()(const Acc (&sums)[kCount]) const {
+    bool valid[kCount];
+    Real values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) valid[i] = valid_ >> i & 1, values[i] = sums[i];
+    if constexpr (std::is_integral_v<Acc>) {
+      if (out_.Holds(DType::kI32)) return out_.template WithStore<Acc>([&](auto store) { store(valid, sums); });
     }
+    if (activation_ != kPlain) ApplyEpilogue(terms_, static_cast<Activation>(activation_), values);
+    out_.template WithStore<Real>([&](auto store) { store(valid, values); });
   }
 
  private:
   using Real = RealOf<Acc>;
+  static constexpr int kPlain = -1;
 
-  SPLITK_DEVICE int64_t Offset(Role role) const { return entry_ == 0 ? 0 : to_.batch.Offset(role, entry_); }
-
-  SPLITK_DEVICE void Write(const QuadPlace& place, const QuadAddress& out, const Quad<Acc>& sums) const {
-    if constexpr (std::is_integral_v<Acc>) {
-      if (to_.epilogue.out.dtype == DType::kI32)
-        return out.WithStore<Acc>([&](auto store) { store(place.valid, sums.v); });
-    }
-    Real values[4] = {Real(sums.v[0]), Real(sums.v[1]), Real(sums.v[2]), Real(sums.v[3])};
-    if (__builtin_expect(!to_.epilogue.plain, 0)) {
-      ApplyEpilogue(to_.epilogue, values, [&](const Matrix& matrix, Role role, Real(&loaded)[4]) {
-        QuadAddress(matrix, Offset(role), place).Load(place.valid, loaded);
-      });
-    }
-    out.WithStore<Real>([&](auto store) { store(place.valid, values); });
-  }
-
-  const Destination& to_;
-  uint32_t entry_;
-  int64_t offset_;
-  int row_, col_, lane_;
-  QuadPlace place_;
-  QuadAddress out_;
+  Address<kCount> out_;
+  Terms<Real, kCount> terms_ = {};
+  int activation_, valid_ = 0;
 };
 
 // Stores a row of fragments straight from a warp's registers, when there is no epilogue and no mirror.
@@ -177,7 +178,7 @@ class RowWriter {
  public:
   SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col)
       : place_(to, row, col, Lane()),
-        out_(to.epilogue.out, offset + (entry == 0 ? 0 : to.batch.Offset(kOut, entry)), place_),
+        out_(to.epilogue.out, offset + EntryOffset(to, kOut, entry), place_),
         cols_left_(to.n - place_.col) {}
 
   template <int kFragments>
@@ -199,8 +200,8 @@ class RowWriter {
   }
 
  private:
-  QuadPlace place_;
-  QuadAddress out_;
+  Place<4> place_;
+  Address<4> out_;
   int cols_left_;
 };
 

@@ -1,6 +1,5 @@
 #include "ffi/cuda/tensor_map.h"
 
-#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -33,12 +32,10 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
   BatchSteps steps{};
   if (layout.copy != Copy::kBoxes) return steps;
 
-  // In a dense array the least batch stride divides the others, so one axis can reach every entry.
+  // One axis, in steps of the least stride, reaches every batch entry.
   const Batch& batch = problem.batch;
-  int64_t least = 0, span = 1;
-  for (int64_t stride : batch.stride[role]) {
-    if (stride > 0) least = least ? std::min(least, stride) : stride;
-  }
+  const int64_t least = LeastBatchStride(problem, role);
+  int64_t span = 1;
   for (int axis = 0; least > 0 && axis < batch.rank; ++axis) {
     steps.along[axis] = static_cast<int>(batch.stride[role][axis] / least);
     span += int64_t{steps.along[axis]} * (batch.size[axis].value() - 1);
@@ -61,12 +58,10 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
 
   constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                             CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
-  const CUresult status = Encoder()(
-      &map,
-      layout.rounded && layout.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypes[__builtin_ctz(unit)],
-      rank, (role == kA ? problem.a : problem.b).data, sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      layout.swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = Encoder()(&map, kTypes[__builtin_ctz(unit)], rank, (role == kA ? problem.a : problem.b).data,
+                                    sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                    layout.swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE,
+                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
   return steps;

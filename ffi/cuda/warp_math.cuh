@@ -5,7 +5,9 @@
 #include <tuple>
 #include <type_traits>
 
-#include "ffi/cuda/fragments.cuh"
+#include "ffi/cuda/readers/bytes.cuh"
+#include "ffi/cuda/readers/floats.cuh"
+#include "ffi/cuda/readers/halves.cuh"
 
 namespace splitk {
 
@@ -18,10 +20,11 @@ class HalfMath {
   SPLITK_DEVICE HalfMath(const StagedParams& p, const Block& block, int row, int col)
       : a_(p, block, row), b_(p, block, col) {}
 
-  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
+  template <class A, class B>
+  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     uint32_t a[kDepth][kRows * 2][2], b[kDepth][kCols][2];
-    Load<kByteB>(b_, b, stage, k);
-    Load<kByteA>(a_, a, stage, k);
+    Load<kByteB>(b_, b_format, b, stage, k);
+    Load<kByteA>(a_, a_format, a, stage, k);
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2, j = f % kCols;
@@ -30,17 +33,17 @@ class HalfMath {
   }
 
  private:
-  template <bool kByte, class Reader, int kStrips>
-  static SPLITK_DEVICE void Load(const Reader& reader, uint32_t (&r)[kDepth][kStrips][2], int stage, int k) {
+  template <bool kByte, class Reader, class F, int kStrips>
+  static SPLITK_DEVICE void Load(const Reader& reader, F format, uint32_t (&r)[kDepth][kStrips][2], int stage, int k) {
     if constexpr (kByte) {
-      reader.template LoadWidened<kBF16>(r, stage, k);
+      reader.template LoadWidened<kBF16>(format, r, stage, k);
     } else {
-      reader.Load(r, stage, k);
+      reader.Load(format, r, stage, k);
     }
   }
 
-  std::conditional_t<kByteA, ByteReader<kA, kByteB>, HalfReader<kA>> a_;
-  std::conditional_t<kByteB, ByteReader<kB, true>, HalfReader<kB>> b_;
+  std::conditional_t<kByteA, ByteReader<kA>, HalfReader<kA>> a_;
+  std::conditional_t<kByteB, ByteReader<kB>, HalfReader<kB, kByteA>> b_;
 };
 
 template <int kRows, int kCols, int kDepth>
@@ -51,10 +54,11 @@ class Int8Math {
   SPLITK_DEVICE Int8Math(const StagedParams& p, const Block& block, int row, int col)
       : a_(p, block, row), b_(p, block, col) {}
 
-  SPLITK_DEVICE void Step(int32_t (&sums)[kRows * kCols][4], int stage, int k) const {
+  template <class A, class B>
+  SPLITK_DEVICE void Step(int32_t (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     uint32_t a[kDepth][kRows * 2], b[kDepth][kCols];
-    b_.Load(b, stage, k);
-    a_.Load(a, stage, k);
+    b_.Load(b_format, b, stage, k);
+    a_.Load(a_format, a, stage, k);
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2;
@@ -63,8 +67,8 @@ class Int8Math {
   }
 
  private:
-  ByteReader<kA, true> a_;
-  ByteReader<kB, true> b_;
+  ByteReader<kA> a_;
+  ByteReader<kB> b_;
 };
 
 class FloatMath {
@@ -92,12 +96,11 @@ template <int kRows, int kCols, int kDepth>
 struct Tf32Math : FloatMath {
   using FloatMath::FloatMath;
 
-  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
+  template <class A, class B>
+  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
-    b_.Load(b, stage, k);
-    a_.Load(a, stage, k);
-    b_.Round(b);
-    a_.Round(a);
+    b_.Load<true>(b_format, b, stage, k);
+    a_.Load<true>(a_format, a, stage, k);
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols);
@@ -124,10 +127,11 @@ struct Tf32x3Math : FloatMath {
     }
   }
 
-  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], int stage, int k) const {
+  template <class A, class B>
+  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
-    a_.Load(a, stage, k);
-    b_.Load(b, stage, k);
+    a_.Load<false>(a_format, a, stage, k);
+    b_.Load<false>(b_format, b, stage, k);
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       float a_high[kRows * 2][4], a_low[kRows * 2][4];
@@ -162,31 +166,31 @@ class DoubleMath {
   using Acc = double;
 
   SPLITK_DEVICE DoubleMath(const StagedParams& p, const Block& block, int row, int col)
-
       : a_(p, kA, block, row),
         b_(p, kB, block, col),
         below_(Uniform(p.to.mirror ? block.row + row - block.col - col : -1)) {}
 
-  SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], int stage, int k) const {
+  template <class A, class B>
+  SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     // An instruction that is predicated off still takes its time, so each triangle has a loop of its own.
     if constexpr (kCols > 4) {
-      if (below_ >= 32) return Multiply<32>(sums, stage, k);
+      if (below_ >= 32) return Multiply<32>(sums, a_format, b_format, stage, k);
     }
     if constexpr (kRows > 1) {
-      if (below_ >= 0) return Multiply<0>(sums, stage, k);
+      if (below_ >= 0) return Multiply<0>(sums, a_format, b_format, stage, k);
     }
-    Multiply<-kRows * kFragmentRows>(sums, stage, k);
+    Multiply<-kRows * kFragmentRows>(sums, a_format, b_format, stage, k);
   }
 
  private:
   // Leaves out the fragments that are wholly below the diagonal, for a tile that starts kBelow rows under it.
-  template <int kBelow>
-  SPLITK_DEVICE void Multiply(double (&sums)[kRows * kCols][4], int stage, int k) const {
+  template <int kBelow, class A, class B>
+  SPLITK_DEVICE void Multiply(double (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
 #pragma unroll 1
     for (int part = 0; part < 16 * kDepth; part += 4 * kValues) {
       double a[kRows * 2][kValues], b[kCols][kValues];
-      b_.Load(b, stage, k + part);
-      a_.Load(a, stage, k + part);
+      b_.Load(b_format, b, stage, k + part);
+      a_.Load(a_format, a, stage, k + part);
 #pragma unroll
       for (int n = 0; n < kValues * kRows * kCols; ++n) {
         const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols, j = f % kCols;

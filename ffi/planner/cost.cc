@@ -19,6 +19,13 @@ struct Cycles {
   double busy = 0, waiting = 0;
 };
 
+// Instructions that read 16 rows by 16 of K.
+int LoadsOf(const StagedOperand& operand) {
+  if (ReadAsMatrices(operand)) return 1;
+  const Reading reading = operand.format.reading;
+  return reading == Reading::kPermuted ? 2 : reading == Reading::kRowPairs || reading == Reading::kDepthPairs ? 4 : 8;
+}
+
 class Model {
  public:
   Model(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry, const Costs& costs)
@@ -209,15 +216,15 @@ class Model {
     // Per warp and 16 of K: cycles of shared memory, which all warps share, and of the scheduler, of which there are
     // four.
     const auto shared = [&](const StagedOperand& o, int rows) {
-      const double cycles_per_load = std::max(o.conflicts * std::max(2.0 * o.element_bytes / o.loads, 1.0), 2.0);
-      return rows / 16.0 * o.loads * cycles_per_load * c_[kSharedLoad];
+      const double cycles_per_load = std::max(o.conflicts * std::max(2.0 * o.element_bytes / LoadsOf(o), 1.0), 2.0);
+      return rows / 16.0 * LoadsOf(o) * cycles_per_load * c_[kSharedLoad];
     };
     const auto issue = [&](const StagedOperand& o, int rows) {
       const double convert = tile.math == Math::kTf32x3 ? c_[kSplit]
                              : tile.math == Math::kTf32
-                                 ? (!o.rounded || o.element_bytes == 2) * c_[kRound]
+                                 ? c_[kRound]
                                  : (o.element_bytes == 1 && tile.math != Math::kInt8) * c_[kWiden];
-      return rows / 16.0 * (o.loads * c_[kLoadIssue] + convert);
+      return rows / 16.0 * (LoadsOf(o) * c_[kLoadIssue] + convert);
     };
     const Cost mma = tile.math == Math::kTf32     ? kMmaTf32
                      : tile.math == Math::kTf32x3 ? kMmaTf32x3
@@ -230,7 +237,8 @@ class Model {
                              issue(g_.b, tile.cols) + overheads * c_[kStepIssue];
     const double busy =
         std::hypot(warps * (shared(g_.a, tile.rows) + shared(g_.b, tile.cols)), CeilDiv(warps, 4) * scheduler);
-    return {steps / plan_.k_warps * busy, steps / plan_.k_warps * overheads * c_[kStepLatency] + c_[kStageLatency]};
+    const double latency = c_[kStepLatency] + (g_.common_index < 0) * c_[kBranches];
+    return {steps / plan_.k_warps * busy, steps / plan_.k_warps * overheads * latency + c_[kStageLatency]};
   }
 
   // What a block does before and after its main loop.

@@ -54,6 +54,7 @@ int Conflicts(Access access, bool matrix_loads, int pitch) {
 StagedOperand Lines(const Problem& problem, Role role) {
   const Matrix& matrix = role == kA ? problem.a : problem.b;
   StagedOperand operand;
+  operand.format.dtype = matrix.dtype;
   operand.element_bytes = SizeOf(matrix.dtype);
   operand.k_outer = KOuter(matrix);
   operand.line_stride = (operand.k_outer ? matrix.col_stride : matrix.row_stride) * operand.element_bytes;
@@ -72,42 +73,58 @@ StagedOperand Boxed(const Problem& problem, Role role, int tile) {
   return operand;
 }
 
-StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int tile) {
+Reading ReadingOf(const Problem& problem, const Plan& plan, Role role, const StagedOperand& operand) {
+  const int size = operand.element_bytes;
+  const Reading by_element = operand.k_outer ? Reading::kOuterElements : Reading::kInnerElements;
+  if (plan.kernel != Kernel::kMma || size == 8) return by_element;
+  if (SizeOf(problem.a.dtype) == 1 && !problem.options.batch_invariant && !KOuter(problem.a) && !KOuter(problem.b) &&
+      Aligned(problem, kA) && Aligned(problem, kB)) {
+    return Reading::kPermuted;
+  }
+  if (!operand.k_outer)
+    return !operand.aligned ? by_element : size == 2 ? Reading::kInnerMatrices : Reading::kDepthPairs;
+  if (operand.aligned && (size == 2 || (size == 1 && role == kA))) return Reading::kOuterMatrices;
+  const bool two_strips = role == kA || plan.warp_cols > kFragmentCols;
+  return size > 1 && two_strips && Aligned(problem, role, 2 * size) ? Reading::kRowPairs : by_element;
+}
+
+Access AccessOf(const StagedOperand& operand) {
+  const int size = operand.element_bytes;
+  const Reading reading = operand.format.reading;
+  if (reading == Reading::kRowPairs) return {2 * size, true, true};
+  if (reading == Reading::kPermuted || (reading == Reading::kDepthPairs && size == 4)) return {8, false, false};
+  return {size, operand.k_outer, size < 8};
+}
+
+// TMA writes padded lines more slowly than swizzled ones, which matters at the rate that 8-bit operands need.
+bool Swizzle8Bit(const Problem& problem, const Plan& plan, Role role, int tile, StagedOperand& operand) {
+  const int64_t rows = role == kA ? problem.m : problem.n;
+  const int lines = operand.k_outer ? plan.stage_k : static_cast<int>(std::min<int64_t>(rows, tile));
+  const int width = operand.k_outer ? tile : plan.stage_k;
+  if (!ReadAsMatrices(operand) || operand.element_bytes != 1 || !plan.copy_engine || plan.mirror ||
+      !Mappable(problem, role) || width % kSwizzledLine != 0 || lines > kMaxBox) {
+    return false;
+  }
+  operand.copy = Copy::kBoxes;
+  operand.swizzled = true;
+  operand.pitch = kSwizzledLine;
+  operand.line_bytes = width;
+  operand.box_lines = lines;
+  operand.bytes = tile * plan.stage_k;
+  return true;
+}
+
+StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile) {
   StagedOperand operand = Lines(problem, role);
   const int64_t rows = role == kA ? problem.m : problem.n;
   const int size = operand.element_bytes;
   if (operand.k_outer && rows > tile && tile * size % 16) operand.aligned = false;
   operand.line_bytes = size * (operand.k_outer ? static_cast<int>(std::min<int64_t>(rows, tile)) : plan.stage_k);
+  operand.format.reading = ReadingOf(problem, plan, role, operand);
+  if (Swizzle8Bit(problem, plan, role, tile, operand)) return operand;
 
-  const Math math = MathOf(problem);
-  const bool mma = plan.kernel == Kernel::kMma;
-  operand.permuted = mma && SizeOf(problem.b.dtype) == 1 && !problem.options.batch_invariant && !KOuter(problem.a) &&
-                     !KOuter(problem.b) && Aligned(problem, kA) && Aligned(problem, kB);
-  // These follow the readers in ffi/cuda/fragments.cuh.
-  const bool matrix_loads =
-      mma && operand.aligned && (size == 2 || (size == 1 && (operand.permuted || (operand.k_outer && role == kA))));
-  const bool two_rows = mma && operand.k_outer && !matrix_loads && (size == 2 || size == 4) &&
-                        Aligned(problem, role, 2 * size) && (role == kA || plan.warp_cols > kFragmentCols);
-  const bool two_along_k = mma && !operand.k_outer && !matrix_loads && operand.aligned && (size == 1 || size == 4);
-  const Access access = two_rows                   ? Access{2 * size, true, true}
-                        : two_along_k && size == 4 ? Access{8, false, false}
-                                                   : Access{size, operand.k_outer, size < 8};
-  operand.interleaved = two_rows || (matrix_loads && size == 1 && operand.k_outer);
-  operand.loads = matrix_loads ? 1 : two_rows || two_along_k ? 4 : 8;
-  // TMA writes padded lines more slowly than swizzled ones, which matters at the rate that 8-bit operands need.
-  const int lines = operand.k_outer ? plan.stage_k : static_cast<int>(std::min<int64_t>(rows, tile));
-  const int width = operand.k_outer ? tile : plan.stage_k;
-  if (matrix_loads && size == 1 && plan.copy_engine && !plan.mirror && Mappable(problem, role) &&
-      width % kSwizzledLine == 0 && lines <= kMaxBox) {
-    operand.copy = Copy::kBoxes;
-    operand.swizzled = true;
-    operand.pitch = kSwizzledLine;
-    operand.line_bytes = width;
-    operand.box_lines = lines;
-    operand.bytes = tile * plan.stage_k;
-    return operand;
-  }
-
+  const bool mma = plan.kernel == Kernel::kMma, matrix_loads = ReadAsMatrices(operand);
+  const Access access = AccessOf(operand);
   // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
   const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
   const int first = least + static_cast<int>((operand.line_stride - least) & 15);
@@ -117,10 +134,7 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
   }
 
   const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
-  // TMA can round to tf32, but an operand that it does not load might then be rounded differently.
-  const bool round = math == Math::kTf32 && size == 4 && plan.kernel == Kernel::kMma &&
-                     !problem.options.batch_invariant && operand.pitch / size <= kMaxBox;
-  operand.log2_packing = round ? 0 : __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
+  operand.log2_packing = __builtin_ctzll(whole_line | 8) - __builtin_ctz(size);
   operand.box_lines = static_cast<int>(operand.k_outer ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
                      operand.pitch / size >> operand.log2_packing <= kMaxBox;
@@ -141,7 +155,6 @@ StagedOperand Padded(const Problem& problem, const Plan& plan, Role role, int ti
       operand.k_outer || plan.stage_k <= kUnit || problem.k % (int64_t{plan.stage_k} * plan.slices) == 0;
   operand.segmented = operand.copy == Copy::kBoxes && stages_on_grid && whole_line > operand.line_bytes &&
                       whole_line % operand.line_bytes == 0;
-  operand.rounded = size < 4 || (round && operand.copy == Copy::kBoxes);
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
   const int bytes = operand.k_outer ? plan.stage_k * operand.pitch + tile * size : tile * operand.pitch;
@@ -169,15 +182,27 @@ bool Aligned(const Problem& problem, Role role, int bytes) {
   return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % bytes == 0;
 }
 
+int64_t LeastBatchStride(const Problem& problem, Role role) {
+  int64_t least = 0;
+  for (int64_t stride : problem.batch.stride[role]) {
+    if (stride > 0 && (least == 0 || stride < least)) least = stride;
+  }
+  return least;
+}
+
+bool ReadAsMatrices(const StagedOperand& operand) {
+  const Reading reading = operand.format.reading;
+  return reading == Reading::kOuterMatrices || reading == Reading::kInnerMatrices ||
+         (reading == Reading::kPermuted && operand.element_bytes == 1);
+}
+
 // TMA takes strides below 2^40 bytes and 32-bit coordinates.
 bool Mappable(const Problem& problem, Role role) {
   const Batch& batch = problem.batch;
-  int64_t least = INT64_MAX, span = 0;
-  for (int axis = 0; axis < batch.rank; ++axis) {
-    const int64_t stride = batch.stride[role][axis];
-    if (stride > 0) least = std::min(least, stride), span += stride * (batch.size[axis].value() - 1);
-  }
-  return Aligned(problem, role) && problem.k > 0 && span / least < INT32_MAX && span < int64_t{1} << 37;
+  int64_t span = 0;
+  for (int axis = 0; axis < batch.rank; ++axis) span += batch.stride[role][axis] * (batch.size[axis].value() - 1);
+  return Aligned(problem, role) && problem.k > 0 && span < int64_t{1} << 37 &&
+         (span == 0 || span / LeastBatchStride(problem, role) < INT32_MAX);
 }
 
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
@@ -230,9 +255,11 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   } else {
     const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
     g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
-    g.a = Padded(problem, plan, kA, a_rows);
-    g.b = Padded(problem, plan, kB, plan.tile_cols);
-    g.interleaved = plan.kernel == Kernel::kFma || g.a.interleaved;
+    g.a = Staged(problem, plan, kA, a_rows);
+    g.b = Staged(problem, plan, kB, plan.tile_cols);
+    g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
+                    (g.a.format.reading == Reading::kOuterMatrices && g.a.element_bytes == 1);
+    if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem), g.a.format, g.b.format);
   }
   if (g.a.swizzled || g.b.swizzled) {
     // The pattern repeats every eight lines, and is tied to the address.
@@ -241,7 +268,6 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.b.offset = g.a.bytes;
   g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
   if (one_part && g.share_diagonal) g.b.bytes = 0;
-  if (g.share_diagonal) g.b.rounded &= g.a.rounded;
   g.stage_bytes = g.a.bytes + g.b.bytes;
   const auto at_once = [](const StagedOperand& o) {
     return o.copy == Copy::kBoxes || (o.copy == Copy::kBulk && o.flat);

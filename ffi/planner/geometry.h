@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "ffi/plan.h"
+#include "ffi/planner/formats.h"
 
 namespace splitk {
 
@@ -36,21 +37,22 @@ struct StagedOperand {
   int pitch = 0;            // Bytes between lines in shared memory.
   int offset = 0, bytes = 0;
   int line_bytes = 0;
+  int box_lines = 0;
+  Format format;
   uint8_t element_bytes = 0;
   uint8_t conflicts = 1;  // Shared-memory cycles that one fragment load takes, over the least possible.
   Copy copy = Copy::kChunks;
   uint8_t log2_packing = 0;  // A box's elements are this much larger than the operand's, so that it can be wider.
-  int box_lines = 0;
   bool swizzled = false;     // Instead of padded.
   bool segmented = false;    // The map cuts the operand's lines into the boxes' own, so that no padding is read.
   bool k_outer = false;      // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;      // Every line starts on a multiple of 16 bytes.
   bool flat = false;         // The lines adjoin, here and in global memory, and move as one.
-  bool interleaved = false;  // Two neighbouring rows are read at a time.
-  bool permuted = false;     // Both operands are bytes, read four neighbours along K at a time.
-  uint8_t loads = 0;         // Instructions that read 16 rows by 16 of K.
-  bool rounded = false;      // It arrives as tf32 or narrower.
   bool read_once = false;    // No other block reads the same data.
+
+  // What one box brings, and how far it lies from the next.
+  SPLITK_INLINE int box_bytes() const { return box_lines * pitch; }
+  SPLITK_INLINE int box_step() const { return ((box_lines + 7) & ~7) * pitch; }
 };
 
 struct Geometry {
@@ -63,6 +65,7 @@ struct Geometry {
   int stage_bytes = 0;
   bool in_order = false;     // The first stages start one after another.
   bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
+  int common_index = -1;     // Of the operands' formats.
   Exit exit = Exit::kThroughInbox;
   int inbox_offset = 0, inbox_bytes = 0;
   bool inbox_overlaps = false;
@@ -75,6 +78,12 @@ bool KOuter(const Matrix& operand);
 
 // Whether the operand, its lines and its batch entries all start on multiples of `bytes`.
 bool Aligned(const Problem& problem, Role role, int bytes = 16);
+
+// The operand's least batch stride, or 0 if it has one entry. In a dense array it divides the others.
+int64_t LeastBatchStride(const Problem& problem, Role role);
+
+// Whether the mma kernel reads the operand with ldmatrix.
+bool ReadAsMatrices(const StagedOperand& operand);
 
 // Whether a tensor map can describe the operand.
 bool Mappable(const Problem& problem, Role role);

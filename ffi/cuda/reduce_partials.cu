@@ -1,21 +1,21 @@
-// The second kernel: adds partial sums in a fixed order and applies the epilogue once.
+// The kernel of `reduce`: adds the caller's partials in a fixed order and applies the epilogue once.
+#include "ffi/cuda/block.cuh"
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/scalars.cuh"
-#include "ffi/cuda/store.cuh"
 
 namespace splitk {
 namespace {
 
 constexpr int kLoadsInFlight = 8;
 
-SPLITK_DEVICE uint32_t Position(const ReduceParams& p) { return threadIdx.x & ((1 << p.log2_width) - 1); }
+SPLITK_DEVICE uint32_t Position(const PartialsParams& p) { return threadIdx.x & ((1 << p.log2_width) - 1); }
 
 // Adds `load(term)` over all terms. Returns whether this thread holds the result.
 template <class Acc, class Load>
-SPLITK_DEVICE bool AddTerms(const ReduceParams& p, bool wanted, Quad<Acc>& sum, Load load) {
+SPLITK_DEVICE bool AddTerms(const PartialsParams& p, bool wanted, Quad<Acc>& sum, Load load) {
   __shared__ Quad<Acc> stretches[kReduceThreads];
-  const int lane = threadIdx.x >> p.log2_width, width = 1 << p.log2_width;
-  const int begin = lane * p.terms_per_lane, end = wanted ? min(begin + p.terms_per_lane, p.terms) : 0;
+  const int set = threadIdx.x >> p.log2_width, width = 1 << p.log2_width;
+  const int begin = set * p.terms_per_set, end = wanted ? min(begin + p.terms_per_set, p.terms) : 0;
   sum = {};
 #pragma unroll 1
   for (int first = begin; first < end; first += kLoadsInFlight) {
@@ -30,34 +30,15 @@ SPLITK_DEVICE bool AddTerms(const ReduceParams& p, bool wanted, Quad<Acc>& sum, 
   if (width == kReduceThreads) return wanted;
   stretches[threadIdx.x] = sum;
   __syncthreads();
-  if (lane > 0 || !wanted) return false;
+  if (set > 0 || !wanted) return false;
 #pragma unroll 8
   for (int other = threadIdx.x + width; other < kReduceThreads; other += width) sum += stretches[other];
   return true;
 }
 
-// Launched while the first kernel still runs, so everything up to the first load is free.
-template <class Acc>
-__global__ __launch_bounds__(kReduceThreads) void ReduceWorkspace(const __grid_constant__ ReduceParams p) {
-  const Destination& to = p.to;
-  const uint64_t quad = (uint64_t{blockIdx.x} << p.log2_width) + Position(p);
-  uint32_t entry = quad / 32;
-  const int col = to.fragment_cols.Pop(entry) * kFragmentCols, row = to.fragment_rows.Pop(entry) * kFragmentRows;
-  const bool inside = quad / 32 < to.group_fragments;
-  const QuadWriter<Acc> writer(to, inside ? entry : 0, 0, row, col, quad % 32);
-  const bool wanted = inside && writer.wanted();
-  if (wanted) writer.Prefetch();
-  const Quad<Acc>* const first = static_cast<const Quad<Acc>*>(to.workspace) + quad;
-  ptx::WaitForPrimaryGrid();
-  Quad<Acc> sum;
-  if (AddTerms(p, wanted, sum, [&](int group) { return first[uint64_t{to.group_fragments} * 32 * group]; })) {
-    writer(sum);
-  }
-}
-
-// The caller's own partials. A thread takes four neighbouring columns.
+// A thread takes four neighbouring columns.
 template <class T>
-__global__ __launch_bounds__(kReduceThreads) void ReducePartials(const __grid_constant__ ReduceParams p) {
+__global__ __launch_bounds__(kReduceThreads) void ReducePartials(const __grid_constant__ PartialsParams p) {
   using Acc = AccumulatorOf<T>;
   const Destination& to = p.to;
   const uint64_t vector = (uint64_t{blockIdx.x} << p.log2_width) + Position(p);
@@ -90,12 +71,6 @@ __global__ __launch_bounds__(kReduceThreads) void ReducePartials(const __grid_co
 }
 
 }  // namespace
-
-const void* ReduceWorkspaceKernel(DType accumulator) {
-  if (accumulator == DType::kI32) return reinterpret_cast<const void*>(ReduceWorkspace<int32_t>);
-  if (accumulator == DType::kF64) return reinterpret_cast<const void*>(ReduceWorkspace<double>);
-  return reinterpret_cast<const void*>(ReduceWorkspace<float>);
-}
 
 const void* ReducePartialsKernel(DType partials) {
   if (partials == DType::kI32) return reinterpret_cast<const void*>(ReducePartials<int32_t>);

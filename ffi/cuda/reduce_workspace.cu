@@ -1,0 +1,91 @@
+// The second kernel of a product: adds the workspace's sums in a fixed order and applies the epilogue once.
+//
+// It starts while the first kernel still runs, so everything before the wait is free. After it there is one round of
+// loads, a few shuffles, and one store for each thread.
+#include "ffi/cuda/kernels.h"
+#include "ffi/cuda/store.cuh"
+
+namespace splitk {
+namespace {
+
+// first[0] + first[stride] + ..., of `count` terms, from left to right.
+template <int kAtOnce, class T, class AddTo>
+SPLITK_DEVICE T Sum(const T* first, uint32_t stride, int count, AddTo add_to) {
+  T sum = {};
+#pragma unroll 1
+  do {
+    T terms[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (i < count) terms[i] = first[uint64_t{stride} * i];
+    }
+#pragma unroll
+    for (const T& term : terms) add_to(sum, term);
+    first += uint64_t{stride} * kAtOnce;
+  } while ((count -= kAtOnce) > 0);
+  return sum;
+}
+
+// Adds the quads of each `lanes` neighbouring lanes. A lane gets element Lane() % 4 of the total.
+template <class Acc>
+SPLITK_DEVICE Acc AddAcrossLanes(const Quad<Acc>& q, int lanes) {
+  const auto trade = [](Acc first, Acc second, int distance) {
+    const bool upper = Lane() & distance;
+    return Add(upper ? second : first, __shfl_xor_sync(~0u, upper ? first : second, distance));
+  };
+  Acc sum = trade(trade(q.v[0], q.v[1], 1), trade(q.v[2], q.v[3], 1), 2);
+#pragma unroll
+  for (int distance = 4; distance < 16; distance *= 2) {
+    const Acc other = __shfl_xor_sync(~0u, sum, distance);
+    if (distance < lanes) sum = Add(sum, other);
+  }
+  return sum;
+}
+
+template <class Acc, bool kTree>
+__global__ __launch_bounds__(kWorkspaceThreads,
+                             24 / sizeof(Acc)) void ReduceWorkspace(const __grid_constant__ WorkspaceParams p) {
+  const Destination& to = p.to;
+  const int lanes = 1 << p.log2_lanes, member = threadIdx.x & (lanes - 1);
+  const uint64_t quad = (uint64_t{blockIdx.x} * kWorkspaceThreads + threadIdx.x) >> p.log2_lanes;
+  uint32_t entry = quad / 32;
+  const int col = to.fragment_cols.Pop(entry) * kFragmentCols, row = to.fragment_rows.Pop(entry) * kFragmentRows;
+  const Place<4> whole(to, row, col, quad % 32);
+
+  using Term = std::conditional_t<kTree, Quad<Acc>, Acc>;
+  const uint32_t group_quads = to.group_fragments * 32;
+  const uint64_t index = kTree ? quad + uint64_t{group_quads} * member : quad * 4 + member;
+  const Term* const first = Keep(static_cast<const Term*>(to.workspace) + index);
+  const uint32_t stride = Keep(group_quads << p.log2_lanes);
+  const int terms = kTree ? (p.terms + lanes - 1 - member) >> p.log2_lanes : p.terms;
+  const int count = Keep(whole.valid[0] | whole.valid[1] ? terms : 0);
+
+  Acc sum[1];
+#pragma unroll 1
+  for (int mirrored = 0; mirrored <= to.mirror; ++mirrored) {
+    const Place<1> place(to, member < 4 ? row : to.m, col, quad % 32, member % 4, mirrored);
+    const PlaceWriter<Acc, 1> writer(to, entry, 0, place);
+    if (!mirrored) {
+      ptx::WaitForPrimaryGrid();
+      if constexpr (kTree) {
+        const auto add_to = [](Term& x, const Term& y) { x += y; };
+        sum[0] = AddAcrossLanes(Sum<kTreeTermsPerLane>(first, stride, count, add_to), lanes);
+      } else {
+        sum[0] = Sum<kMaxCluster>(first, stride, count, [](Acc& x, Acc y) { x = Add(x, y); });
+      }
+    }
+    writer(sum);
+  }
+}
+
+}  // namespace
+
+const void* ReduceWorkspaceKernel(DType accumulator, bool tree) {
+  const auto of = [&](auto x) {
+    return reinterpret_cast<const void*>(tree ? ReduceWorkspace<decltype(x), true>
+                                              : ReduceWorkspace<decltype(x), false>);
+  };
+  return accumulator == DType::kI32 ? of(int32_t{}) : accumulator == DType::kF64 ? of(double{}) : of(float{});
+}
+
+}  // namespace splitk
