@@ -63,8 +63,8 @@ SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
   }
 }
 
-template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kResident>
-__global__ __launch_bounds__(kStagedThreads, kResident) void SplitKMma(const __grid_constant__ StagedParams p) {
+template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
+__global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ StagedParams p) {
   using WarpMath = WarpMathOf<kMath, kRows, kCols, kStepK / 16>;
   using Acc = typename WarpMath::Acc;
   PrefetchMaps(p);
@@ -145,7 +145,7 @@ const void* FindMmaKernel(const Tile& tile) {
     if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
       return reinterpret_cast<const void*>(
           SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
-                    kTile.total_in_registers(), kTile.resident_blocks()>);
+                    kTile.total_in_registers(), kTile.registers()>);
     }
     return nullptr;
   });

@@ -54,6 +54,8 @@ struct Place {
 template <int kCount>
 class Address {
  public:
+  Address() = default;
+
   // `offset` counts elements.
   SPLITK_DEVICE Address(const Matrix& matrix, int64_t offset, const Place<kCount>& place)
       : type_(static_cast<int>(matrix.dtype)) {
@@ -133,6 +135,18 @@ SPLITK_DEVICE void PrefetchVectors(const Destination& to, uint32_t entry, const 
   if (e.bias.present) Address<4>(e.bias, EntryOffset(to, kBias, entry), place).Prefetch(place.valid);
 }
 
+template <class Real, int kCount>
+SPLITK_DEVICE Terms<Real, kCount> TermsOf(const Destination& to, uint32_t entry, const Place<kCount>& place) {
+  if (to.epilogue.plain) return {};
+  return FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
+    Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, loaded);
+  });
+}
+
+// The activation, or kPlain where there is no epilogue at all.
+constexpr int kPlain = -1;
+SPLITK_DEVICE int ActivationCode(const Epilogue& e) { return e.plain ? kPlain : static_cast<int>(e.activation); }
+
 // Applies the epilogue to a place's sums and stores them.
 template <class Acc, int kCount>
 class PlaceWriter {
@@ -140,12 +154,8 @@ class PlaceWriter {
   // By a whole warp. `offset` moves the output alone, in elements.
   SPLITK_DEVICE PlaceWriter(const Destination& to, uint32_t entry, int64_t offset, const Place<kCount>& place)
       : out_(to.epilogue.out, offset + EntryOffset(to, kOut, entry), place),
-        activation_(Keep(to.epilogue.plain ? kPlain : static_cast<int>(to.epilogue.activation))) {
-    if (!to.epilogue.plain) {
-      terms_ = FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
-        Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, loaded);
-      });
-    }
+        terms_(TermsOf<Real>(to, entry, place)),
+        activation_(Keep(ActivationCode(to.epilogue))) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) valid_ |= place.valid[i] << i;
     valid_ = Keep(valid_);
@@ -166,43 +176,63 @@ class PlaceWriter {
 
  private:
   using Real = RealOf<Acc>;
-  static constexpr int kPlain = -1;
 
   Address<kCount> out_;
-  Terms<Real, kCount> terms_ = {};
+  Terms<Real, kCount> terms_;
   int activation_, valid_ = 0;
 };
 
-// Stores a row of fragments straight from a warp's registers, when there is no epilogue and no mirror.
+// Stores a row of fragments straight from a warp's registers, when there is no mirror. A short row is made ready
+// before the main loop. A long one has no registers for that, and so takes no epilogue.
+template <int kFragments>
 class RowWriter {
  public:
-  SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col)
-      : place_(to, row, col, Lane()),
-        out_(to.epilogue.out, offset + EntryOffset(to, kOut, entry), place_),
-        cols_left_(to.n - place_.col) {}
+  static constexpr bool kShort = kFragments * kFragmentCols <= kMostFusedCols;
 
-  template <int kFragments>
-  SPLITK_DEVICE void operator()(const float (&sums)[kFragments][4]) {
+  RowWriter() = default;
+
+  // By a whole warp.
+  SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col) {
+    const Place<4> first(to, row, col, Lane());
+    out_ = Address<4>(to.epilogue.out, offset + EntryOffset(to, kOut, entry), first);
+    for (int i = 0; i < 2; ++i) cols_left_[i] = first.valid[2 * i] ? to.n - first.col : 0;
+    if constexpr (kShort) {
+      out_.KeepInRegisters();
+      for (int& left : cols_left_) left = Keep(left);
+      activation_ = Keep(ActivationCode(to.epilogue));
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        terms_[f] = TermsOf<float>(to, entry, Place<4>(to, row, col + f * kFragmentCols, Lane()));
+      }
+    }
+  }
+
+  SPLITK_DEVICE void operator()(float (&sums)[kFragments][4]) {
+    // Every other path starts from zero too, and so never gives -0.
+#pragma unroll
+    for (int i = 0; i < kFragments * 4; ++i) sums[i / 4][i % 4] += 0.f;
+    if constexpr (kShort) {
+      if (activation_ != kPlain) {
+        for (int f = 0; f < kFragments; ++f) ApplyEpilogue(terms_[f], static_cast<Activation>(activation_), sums[f]);
+      }
+    }
     out_.WithStore<float>([&](auto store) {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         bool valid[4];
-        float values[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          valid[i] = place_.valid[i & 2] & (f * kFragmentCols + i % 2 < cols_left_);
-          values[i] = 0.f + sums[f][i];  // Every other path starts from zero too, and so never gives -0.
-        }
-        store(valid, values);
+        for (int i = 0; i < 4; ++i) valid[i] = f * kFragmentCols + i % 2 < cols_left_[i / 2];
+        store(valid, sums[f]);
         out_.MoveRight(kFragmentCols);
       }
     });
   }
 
  private:
-  Place<4> place_;
   Address<4> out_;
-  int cols_left_;
+  int cols_left_[2];  // In each of the lane's rows.
+  int activation_;
+  Terms<float, 4> terms_[kShort ? kFragments : 1];
 };
 
 }  // namespace splitk

@@ -113,9 +113,8 @@ SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, c
   }
 }
 
-template <bool kBF16, int kCols, bool kTotalInRegisters, int kResident>
-__global__ __launch_bounds__(kLoadThreads + 2 * 128,
-                             kResident) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
+template <bool kBF16, int kCols, bool kTotalInRegisters, int kRegisters>
+__global__ __maxnreg__(kRegisters) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
   if constexpr (SPLITK_HOPPER) {
     const int warp = Warp() - kLoadWarps;
     if (warp == 0 && ptx::Elect()) {
@@ -130,10 +129,16 @@ __global__ __launch_bounds__(kLoadThreads + 2 * 128,
     } else {
       Ring ring(p.schedule);
       StartConsuming<1>(p.schedule, inbox, ring, warp, (blockDim.x / 128 - 1) << p.schedule.paired);
+      using Writer = RowWriter<kCols / kFragmentCols>;
+      const auto make_writer = [&] {
+        return Writer(p.to, block.entry, blockIdx.y * p.to.slice_stride, block.row + warp * kFragmentRows, block.col);
+      };
+      Writer writer;
+      if (Writer::kShort && p.inbox.exit == Exit::kToOutput) writer = make_writer();
       Consume<kBF16, kTotalInRegisters>(sums, p, block, ring, warp);
       if (p.inbox.exit == Exit::kToOutput) {
-        const int row = block.row + warp * kFragmentRows;
-        return RowWriter(p.to, block.entry, blockIdx.y * p.to.slice_stride, row, block.col)(sums);
+        if (!Writer::kShort) writer = make_writer();
+        return writer(sums);
       }
     }
     inbox.Open();
@@ -149,7 +154,7 @@ const void* WgmmaKernel(const Tile& tile) {
     constexpr Tile kTile = kTiles[index];
     if constexpr (kTile.kernel == Kernel::kWgmma) {
       return reinterpret_cast<const void*>(
-          SplitKWgmma<kTile.math == Math::kBF16, kTile.cols, kTile.total_in_registers(), kTile.resident_blocks()>);
+          SplitKWgmma<kTile.math == Math::kBF16, kTile.cols, kTile.total_in_registers(), kTile.registers()>);
     }
     return nullptr;
   });

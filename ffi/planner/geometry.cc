@@ -11,6 +11,7 @@ namespace splitk {
 namespace {
 
 constexpr int kBankBytes = 128;
+constexpr int kRegisters = 65536;
 constexpr int kLeastBulkLine = 512;  // A bulk copy has a fixed cost, and shorter lines move faster as chunks.
 constexpr int kLargestSeparateInbox = 36 * 1024;
 
@@ -214,8 +215,8 @@ int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
 int ResidentByRegisters(const Problem& problem, const Plan& plan) {
   const Tile tile = TileOf(problem, plan);
   if (plan.kernel == Kernel::kFma) return tile.math == Math::kF64 ? 1 : 2;
-  const bool small = plan.kernel == Kernel::kWgmma && plan.tile_rows == tile.rows && tile.cols <= 32;
-  return small ? 4 : tile.resident_blocks();
+  const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
+  return kRegisters / (tile.registers() * (kLoadWarps + warps) * 32);
 }
 
 // A cluster of more than two stays inside one group of multiprocessors, and cannot use a few of them at all. The groups
@@ -284,7 +285,8 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {
     g.exit = Exit::kToWorkspace;
-  } else if (sources == 1 && plan.kernel == Kernel::kWgmma && problem.epilogue.plain && !plan.mirror) {
+  } else if (sources == 1 && plan.kernel == Kernel::kWgmma && !plan.mirror &&
+ (problem.epilogue.plain || plan.tile_cols <= kMostFusedCols)) {
     g.exit = Exit::kToOutput;
   } else {
     const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);

@@ -36,6 +36,7 @@ constexpr int kLoadWarps = 4;
 constexpr int kLoadThreads = kLoadWarps * 32;
 constexpr int kMathWarps = 8;
 constexpr int kLeastPairedCols = 128;
+constexpr int kMostFusedCols = 16;  // Of a wgmma tile that applies the epilogue in its own registers.
 constexpr int kFmaTile = 4;
 constexpr int kGemvWarps = 4;
 
@@ -62,9 +63,12 @@ struct Tile {
     return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
   }
 
-  // Blocks of the largest size that the kernel's registers leave room for on one multiprocessor.
-  constexpr int resident_blocks() const {
-    return accumulator_registers() <= (kernel == Kernel::kWgmma ? 32 : 8) ? 2 : 1;
+  // The most that a thread may have. 64 and 80 let blocks share a multiprocessor, and 144 leaves room there for a block
+  // of the reduce kernel.
+  constexpr int registers() const {
+    const int sums = accumulator_registers();
+    if (kernel == Kernel::kWgmma) return sums <= 16 ? 64 : sums <= 32 ? 80 : sums <= 64 ? 144 : 168;
+    return sums <= 8 ? 80 : math == Math::kTf32x3 || math == Math::kF64 ? 168 : 144;
   }
 };
 
