@@ -62,7 +62,8 @@ def explore(bench: Bench, plans: list[_cpu.Plan], count: int) -> list[tuple[_cpu
         rows.update((plan, bench.measure(plan)) for plan in [plan for plan in wanted if plan not in rows][:most])
 
     def tile(plan: _cpu.Plan) -> tuple[object, ...]:
-        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, plan.warp_rows, plan.warp_cols, plan.paired
+        warps = plan.warp_rows, plan.warp_cols, plan.k_warps
+        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, warps, plan.paired
 
     plausible = [plan for plan in plans if plan.microseconds < 2.5 * plans[0].microseconds]
     favourites = set({tile(plan): plan for plan in reversed(plausible)}.values())

@@ -14,6 +14,7 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block may ask for.
   bool hopper = false;   // The sm_90a code is what runs: wgmma, bulk copies, clusters and dependent launch.
+  int memory_rate = 0;   // GB/s at its peak, to the nearest 100.
 };
 
 enum class Kernel : uint8_t { kCpu, kWgmma, kMma, kFma, kGemv };

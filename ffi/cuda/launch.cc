@@ -13,6 +13,7 @@ namespace splitk {
 namespace {
 
 constexpr int kPortableCluster = 8;
+constexpr int kLeastDiscardedBytes = 1 << 20;
 
 struct Grid {
   int64_t x, y;
@@ -67,9 +68,11 @@ void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, c
   const bool tree = terms > kMaxCluster && !p.options.batch_invariant;
   int log2_lanes = 2;
   while (tree && log2_lanes < 4 && terms > kTreeTermsPerLane << log2_lanes) ++log2_lanes;
+  const bool discard =
+      terms * WorkspaceBytesPerGroup(p) >= kLeastDiscardedBytes && reinterpret_cast<uintptr_t>(to.workspace) % 128 == 0;
   const int64_t blocks = (int64_t{to.group_fragments} * 32 << log2_lanes) / kWorkspaceThreads;
   Start(ReduceWorkspaceKernel(p.accumulator(), tree), {blocks, 1, kWorkspaceThreads, 0, 1, 1, device.hopper},
-        WorkspaceParams{terms, log2_lanes, to}, device, stream);
+        WorkspaceParams{terms, log2_lanes, discard, to}, device, stream);
 }
 
 void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {

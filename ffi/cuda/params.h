@@ -114,6 +114,7 @@ constexpr int kWorkspaceThreads = 128;  // At most one fragment.
 struct WorkspaceParams {
   int terms;
   int log2_lanes;
+  bool discard;  // The sums are dropped from L2 once read, so that they are never written to memory.
   Destination to;
 };
 

@@ -1,5 +1,6 @@
 #include "ffi/cuda/runtime.h"
 
+#include <cmath>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -45,8 +46,10 @@ Device DescribeDevice(int ordinal) {
   const cudaError_t status = cudaFuncGetAttributes(&marker, MarkerKernel());
   if (previous != ordinal) cudaSetDevice(previous);
   Check(status, "loading the kernels");
+  // Two transfers in each cycle, of a clock in kHz and a width in bits.
+  const double rate = 2e-6 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
   return {true, attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          marker.maxThreadsPerBlock == kHopperMark};
+          marker.maxThreadsPerBlock == kHopperMark, static_cast<int>(std::lround(rate / 100)) * 100};
 }
 
 Device CurrentDevice() {

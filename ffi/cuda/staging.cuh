@@ -17,7 +17,7 @@ SPLITK_DEVICE Range ElementsOf(const Schedule& schedule, const Block& block) {
   return {block.units.begin * kUnit, min(block.units.end * kUnit, schedule.k)};
 }
 
-// The address of element (row, 0). Every stage starts a multiple of 16 bytes further on.
+// The address of element (row, 0).
 SPLITK_DEVICE const char* RowAddress(const StagedSource& source, const Batch& batch, Role role, uint32_t entry,
                                      int row) {
   const char* address = source.data + row * source.row_bytes;
@@ -116,16 +116,16 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   }
 
   const char* const from = RowAddress(source, p.to.batch, role, block.entry, row) + k * source.k_bytes;
-  const uint32_t shift = reinterpret_cast<uintptr_t>(from) % 16;
+  const uint32_t shift = layout.Shift(from), head = shift % 16;
   const uint64_t policy = ptx::CachePolicy(layout.read_once);
   const int padded = min(RoundUp(depth, kUnit), p.stage_k);
   // Whole chunks reach past the end of a line. That is harmless unless the operand ends there, or zeros belong there.
-  const bool whole = k + padded + (layout.aligned || (layout.flat && shift == 0) ? 0 : 16) <= p.schedule.k;
+  const bool whole = k + padded + (layout.aligned || (layout.flat && head == 0) ? 0 : 16) <= p.schedule.k;
   if (SPLITK_HOPPER && whole && layout.flat) {
-    const int size = RoundUp(depth * layout.pitch + shift, 16u);
+    const int size = RoundUp(depth * layout.pitch + head, 16u);
     if (ptx::Elect()) {
       ptx::ExpectBytes(ring.full(), size);
-      ptx::CopyBulk(part, from - shift, size, ring.full(), policy);
+      ptx::CopyBulk(part + shift - head, from - head, size, ring.full(), policy);
     }
     return;
   }

@@ -50,6 +50,28 @@ struct Place {
   }
 };
 
+// Elements of an epilogue's operand, as they were loaded.
+template <class Real, int kCount>
+struct Unconverted {
+  Real bits[kCount];
+  int type = static_cast<int>(DType::kF32);
+
+  SPLITK_DEVICE explicit Unconverted(Real value = 0) {
+    for (Real& element : bits) element = value;
+  }
+
+  SPLITK_DEVICE void Convert(Real* values) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = bits[i];
+      if constexpr (std::is_same_v<Real, float>) {
+        if (type == static_cast<int>(DType::kBF16)) values[i] = FromBF16(__float_as_uint(bits[i]));
+        if (type == static_cast<int>(DType::kF16)) values[i] = FromF16(__float_as_uint(bits[i]));
+      }
+    }
+  }
+};
+
 // A place's elements in one matrix.
 template <int kCount>
 class Address {
@@ -83,15 +105,15 @@ class Address {
     ForEach<char>(valid, [](int, char* element) { ptx::Prefetch(element); });
   }
 
+  // Only starts the loads: nothing here waits for them.
   template <class Real>
-  SPLITK_DEVICE void Load(const bool (&valid)[kCount], Real (&values)[kCount]) const {
+  SPLITK_DEVICE void Load(const bool (&valid)[kCount], Unconverted<Real, kCount>& to) const {
+    to.type = type_;
     if (std::is_same_v<Real, double> || Holds(DType::kF32)) {
-      return ForEach<Real>(valid, [&](int i, Real* element) { values[i] = *element; });
+      ForEach<Real>(valid, [&](int i, Real* element) { to.bits[i] = *element; });
+    } else if constexpr (std::is_same_v<Real, float>) {
+      ForEach<uint16_t>(valid, [&](int i, uint16_t* element) { to.bits[i] = __uint_as_float(*element); });
     }
-    uint16_t bits[kCount] = {};
-    ForEach<uint16_t>(valid, [&](int i, uint16_t* element) { bits[i] = *element; });
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = Holds(DType::kBF16) ? FromBF16(bits[i]) : FromF16(bits[i]);
   }
 
   // Calls `stores` with a function that stores values of type T here, converted to the matrix's type.
@@ -139,7 +161,9 @@ template <class Real, int kCount>
 SPLITK_DEVICE Terms<Real, kCount> TermsOf(const Destination& to, uint32_t entry, const Place<kCount>& place) {
   if (to.epilogue.plain) return {};
   return FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
-    Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, loaded);
+    Unconverted<Real, kCount> elements;
+    Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
+    elements.Convert(loaded);
   });
 }
 
@@ -183,13 +207,14 @@ class PlaceWriter {
 };
 
 // Stores a row of fragments straight from a warp's registers, when there is no mirror. A short row is made ready
-// before the main loop. A long one has no registers for that, and so takes no epilogue.
+// before the main loop, which must not wait for its loads: they queue behind a whole ring of stages. So it takes no
+// `c`. A long row has no registers to spare, and takes no epilogue at all.
 template <int kFragments>
 class RowWriter {
  public:
   static constexpr bool kShort = kFragments * kFragmentCols <= kMostFusedCols;
 
-  RowWriter() = default;
+  SPLITK_DEVICE RowWriter() {}
 
   // By a whole warp.
   SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col) {
@@ -202,7 +227,14 @@ class RowWriter {
       activation_ = Keep(ActivationCode(to.epilogue));
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
-        terms_[f] = TermsOf<float>(to, entry, Place<4>(to, row, col + f * kFragmentCols, Lane()));
+        const Place<4> place(to, row, col + f * kFragmentCols, Lane());
+        const auto load = [&](const Matrix& matrix, Role role, float otherwise) {
+          Unconverted<float, 4> elements(otherwise);
+          if (matrix.present) Address<4>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
+          return elements;
+        };
+        alpha_[f] = load(to.epilogue.alpha, kAlpha, to.epilogue.alpha_value);
+        bias_[f] = load(to.epilogue.bias, kBias, -0.f);
       }
     }
   }
@@ -213,7 +245,13 @@ class RowWriter {
     for (int i = 0; i < kFragments * 4; ++i) sums[i / 4][i % 4] += 0.f;
     if constexpr (kShort) {
       if (activation_ != kPlain) {
-        for (int f = 0; f < kFragments; ++f) ApplyEpilogue(terms_[f], static_cast<Activation>(activation_), sums[f]);
+        Terms<float, 4 * kFragments> terms;
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) {
+          alpha_[f].Convert(terms.alpha + 4 * f);
+          bias_[f].Convert(terms.addend + 4 * f);
+        }
+        ApplyEpilogue(terms, static_cast<Activation>(activation_), reinterpret_cast<float(&)[4 * kFragments]>(sums));
       }
     }
     out_.WithStore<float>([&](auto store) {
@@ -232,7 +270,7 @@ class RowWriter {
   Address<4> out_;
   int cols_left_[2];  // In each of the lane's rows.
   int activation_;
-  Terms<float, 4> terms_[kShort ? kFragments : 1];
+  Unconverted<float, 4> alpha_[kShort ? kFragments : 1], bias_[kShort ? kFragments : 1];
 };
 
 }  // namespace splitk

@@ -56,12 +56,15 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
   add_axis(layout.k_outer ? problem.k : rows, layout.line_stride, layout.box_lines);
   add_axis(span, least * layout.element_bytes, 1);
 
+  // With K innermost the next stage wants the rest of the 256 bytes, and memory delivers them faster together.
+  const CUtensorMapL2promotion promotion =
+      layout.k_outer ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                             CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
   const CUresult status = Encoder()(&map, kTypes[__builtin_ctz(unit)], rank, (role == kA ? problem.a : problem.b).data,
                                     sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                     layout.swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE,
-                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                    promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
   return steps;

@@ -90,7 +90,13 @@ class Lister {
         if (!Snug(p_.m, tile.rows, warps_m) || !Snug(p_.n, tile.cols, warps_n)) continue;
         Plan plan = Tiled(Kernel::kMma, tile.rows, tile.cols, warps_m, warps_n);
         plan.k_warps = options_.batch_invariant ? 1 : kMathWarps / (warps_m * warps_n);
-        if (!Rereads(plan)) ListSplits(plan);
+        if (Rereads(plan)) continue;
+        ListSplits(plan);
+        // One warp for each scheduler may be enough, and then no sums have to meet in shared memory.
+        if (plan.k_warps == 2 && warps_m * warps_n == 4) {
+          plan.k_warps = 1;
+          ListSplits(plan);
+        }
       }
     }
   }

@@ -11,6 +11,7 @@ namespace splitk {
 namespace {
 
 constexpr double kCyclesPerMicrosecond = 1800;
+constexpr int kFittedMemoryRate = 3400;
 constexpr double kMega = 1e6;
 
 // Cycles of one multiprocessor for one stage of one block. Blocks that share it add their `busy` cycles, and overlap
@@ -43,7 +44,7 @@ class Model {
     const double size = SizeOf(p_.a.dtype), warps = blocks_ * kGemvWarps, chip = device_.multiprocessors;
     const double loads = std::ceil(p_.k * plan_.tile_rows * size / 512);
     const double memory =
-        DistinctMegabytes() * c_[kMemory] * (1 + c_[kShortLines] * (g_.a.k_outer ? 128 / (rows_ * size) : 0));
+        DistinctMegabytes() * MemoryCost() * (1 + c_[kShortLines] * (g_.a.k_outer ? 128 / (rows_ * size) : 0));
     return c_[kLaunch] + c_[kStartGemv] +
            Blend({memory, std::ceil(warps / chip / 32) * std::ceil(loads / 8) * c_[kGemvRoundTrip],
                   std::ceil(warps / chip) * loads * c_[kGemvLoad] / kCyclesPerMicrosecond});
@@ -103,7 +104,7 @@ class Model {
             capped(cols_ / plan_.tile_cols, 1),
             share(math),
             share(loading),
-            capped(DistinctMegabytes() * c_[kMemory] / microseconds, 2),
+            capped(DistinctMegabytes() * MemoryCost() / microseconds, 2),
             size(microseconds),
             size(crowd),
             size(plan_.tile_rows),
@@ -131,6 +132,9 @@ class Model {
     return longest * std::pow(sum, 1 / power);
   }
 
+  // A GPU with slower memory than the one that was fitted is slower in the rest too, so it keeps the fitted balance.
+  double MemoryCost() const { return c_[kMemory] * kFittedMemoryRate / std::max(device_.memory_rate, kFittedMemoryRate); }
+
   double DistinctMegabytes() const {
     return (p_.elements(kA) * SizeOf(p_.a.dtype) + (p_.symmetric ? 0 : p_.elements(kB) * SizeOf(p_.b.dtype))) / kMega;
   }
@@ -143,6 +147,16 @@ class Model {
     const bool reads_on = operand.copy == Copy::kBoxes && !operand.segmented && operand.pitch > operand.line_bytes &&
                           (!operand.k_outer || tiles > 1);
     return reads_on ? 128.0 / operand.line_bytes : 0;
+  }
+
+  // From 0 to 1: how much more work L2 has with the copy engine's bytes, for where they land. See Congruence.
+  double Incongruence() const {
+    const auto of = [](const StagedOperand& operand) {
+      if (operand.swizzled || operand.copy == Copy::kChunks) return 0.0;
+      return (128.0 / Congruence(operand, operand.pitch) - 1) / 7;
+    };
+    const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * g_.b.element_bytes * ShareLoadingB();
+    return (of(g_.a) * a_bytes + of(g_.b) * b_bytes) / (a_bytes + b_bytes);
   }
 
   // The time that `blocks` blocks take in the main loop, when all run at once.
@@ -169,11 +183,11 @@ class Model {
     };
     // wgmma holds on to a stage until the next one has started.
     const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
-    const double memory = std::hypot(distinct * c_[kMemory] * (1 + waste), from_l2 * c_[kL2Share]);
+    const double memory = std::hypot(distinct * MemoryCost() * (1 + waste), from_l2 * c_[kL2Share] * (1 + c_[kIncongruent] * Incongruence()));
     const double math = time(Computing());
     // A deep ring lets some blocks run ahead, and those left behind need time to catch up.
     const double lap = std::min(1.0, plan_.stages / stages);
-    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2), sharing * block_megabytes * c_[kPort],
+    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * (1 + c_[kIncongruent] * Incongruence()), sharing * block_megabytes * c_[kPort],
                   std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip], time(Loading()), math}) +
            lap * (memory * c_[kLapMemory] + math * c_[plan_.kernel == Kernel::kWgmma ? kLapWgmma : kLapStaged]) +
            blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];

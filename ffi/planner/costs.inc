@@ -38,6 +38,9 @@ SPLITK_COST(kRereads, 0.13)
 SPLITK_COST(kCrowding, 0.0122)
 SPLITK_COST(kClustered, 0.00039)
 
+// The share that copies to ill-placed lines add to the time in L2.
+SPLITK_COST(kIncongruent, 0.7)
+
 // Cycles.
 SPLITK_COST(kBoxLine, 2.38)
 SPLITK_COST(kPaddedLine, 2.22)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "ffi/partition.h"
 #include "ffi/planner/tiles.h"
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kBankBytes = 128;
 constexpr int kRegisters = 65536;
-constexpr int kLeastBulkLine = 512;  // A bulk copy has a fixed cost, and shorter lines move faster as chunks.
+constexpr int kLeastBulkLine = 256;  // A bulk copy has a fixed cost, and shorter lines move faster as chunks.
+constexpr int kMostFlatLine = 512;   // Up to here, one copy for all lines is worth any bank conflicts.
 constexpr int kLargestSeparateInbox = 36 * 1024;
 
 // How a warp reads a fragment: eight groups of four lanes, with the groups on rows and the lanes along K.
@@ -126,12 +128,19 @@ StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int ti
 
   const bool mma = plan.kernel == Kernel::kMma, matrix_loads = ReadAsMatrices(operand);
   const Access access = AccessOf(operand);
+  // A narrow load has time for two passes over the banks.
+  const int free_conflicts = matrix_loads || access.element_bytes == 8 ? 1 : 2;
+  const bool by_engine = plan.copy_engine && (operand.aligned || operand.line_bytes >= kLeastBulkLine);
+  const auto drawbacks = [&](int pitch) {
+    const int conflicts = Conflicts(access, matrix_loads, pitch);
+    return std::tuple(std::max(conflicts, free_conflicts), by_engine ? -Congruence(operand, pitch) : 0, conflicts);
+  };
   // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
   const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
   const int first = least + static_cast<int>((operand.line_stride - least) & 15);
   operand.pitch = first;
   for (int pitch = first; pitch < first + kBankBytes; pitch += 16) {
-    if (Conflicts(access, matrix_loads, pitch) < Conflicts(access, matrix_loads, operand.pitch)) operand.pitch = pitch;
+    if (drawbacks(pitch) < drawbacks(operand.pitch)) operand.pitch = pitch;
   }
 
   const int64_t whole_line = size * (operand.k_outer ? rows : problem.k);
@@ -140,10 +149,8 @@ StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int ti
   const bool boxes = plan.copy_engine && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
                      operand.pitch / size >> operand.log2_packing <= kMaxBox;
   if (operand.k_outer && operand.line_stride == operand.line_bytes) {
-    // A narrow load has time for two passes over the banks, and more still cost less than a copy for each short line.
-    const int free_conflicts = matrix_loads || access.element_bytes == 8 ? 1 : 2;
     const int tolerated = std::max(free_conflicts, Conflicts(access, matrix_loads, operand.pitch));
-    operand.flat = !mma || operand.line_bytes < (plan.copy_engine && !boxes ? kLeastBulkLine : 64) ||
+    operand.flat = !mma || operand.line_bytes < (plan.copy_engine && !boxes ? kMostFlatLine : 64) ||
                    Conflicts(access, matrix_loads, operand.line_bytes) <= tolerated;
     if (operand.flat) operand.pitch = operand.line_bytes;
   }
@@ -159,7 +166,7 @@ StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int ti
   operand.conflicts = Conflicts(access, matrix_loads, operand.pitch);
   // Rows past the operand's last are read too, and their sums dropped. They stay inside the operand's own part.
   const int bytes = operand.k_outer ? plan.stage_k * operand.pitch + tile * size : tile * operand.pitch;
-  operand.bytes = RoundUp(bytes + 32, 128);
+  operand.bytes = RoundUp(bytes + 48, 128);
   return operand;
 }
 
@@ -189,6 +196,11 @@ int64_t LeastBatchStride(const Problem& problem, Role role) {
     if (stride > 0 && (least == 0 || stride < least)) least = stride;
   }
   return least;
+}
+
+int Congruence(const StagedOperand& operand, int pitch) {
+  const int64_t difference = (operand.line_stride - pitch) | kBankBytes;
+  return static_cast<int>(difference & -difference);
 }
 
 bool ReadAsMatrices(const StagedOperand& operand) {
@@ -286,7 +298,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (sources == 1 && plan.workspace) {
     g.exit = Exit::kToWorkspace;
   } else if (sources == 1 && plan.kernel == Kernel::kWgmma && !plan.mirror &&
- (problem.epilogue.plain || plan.tile_cols <= kMostFusedCols)) {
+ (problem.epilogue.plain || (plan.tile_cols <= kMostFusedCols && !problem.epilogue.c.present))) {
     g.exit = Exit::kToOutput;
   } else {
     const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);

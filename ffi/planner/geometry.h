@@ -31,7 +31,7 @@ enum class Exit : uint8_t { kThroughInbox, kToWorkspace, kToOutput };
 // One operand's part of a stage: a set of lines, each contiguous in global memory too.
 //
 // For the staged kernels `pitch` equals `line_stride` modulo 16, and the first line starts at its global address
-// modulo 16. So whole aligned 16-byte chunks can be copied, whatever the operand's alignment.
+// modulo 16 or 32. So whole aligned 16-byte chunks can be copied, whatever the operand's alignment.
 struct StagedOperand {
   int64_t line_stride = 0;  // Bytes between lines in global memory.
   int pitch = 0;            // Bytes between lines in shared memory.
@@ -49,6 +49,11 @@ struct StagedOperand {
   bool aligned = false;      // Every line starts on a multiple of 16 bytes.
   bool flat = false;         // The lines adjoin, here and in global memory, and move as one.
   bool read_once = false;    // No other block reads the same data.
+
+  // Where the first line starts in the operand's part. It is the same in every stage.
+  SPLITK_INLINE uint32_t Shift(const char* address) const {
+    return aligned ? 0 : reinterpret_cast<uintptr_t>(address) & (element_bytes > 1 ? 31 : 15);
+  }
 
   // What one box brings, and how far it lies from the next.
   SPLITK_INLINE int box_bytes() const { return box_lines * pitch; }
@@ -81,6 +86,10 @@ bool Aligned(const Problem& problem, Role role, int bytes = 16);
 
 // The operand's least batch stride, or 0 if it has one entry. In a dense array it divides the others.
 int64_t LeastBatchStride(const Problem& problem, Role role);
+
+// The largest of 16, 32, 64 and 128 modulo which the lines lie as they do in global memory. The copy engine gets twice
+// as much from L2 at 128 as at 16.
+int Congruence(const StagedOperand& operand, int pitch);
 
 // Whether the mma kernel reads the operand with ldmatrix.
 bool ReadAsMatrices(const StagedOperand& operand);

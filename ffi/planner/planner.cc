@@ -17,16 +17,16 @@ struct NamedDevice {
 
 constexpr NamedDevice kDevices[] = {
     {"cpu", {}},
-    {"H100", {true, 132, 227 * 1024, true}},
-    {"H100 PCIe", {true, 114, 227 * 1024, true}},
-    {"H200", {true, 132, 227 * 1024, true}},
-    {"A100", {true, 108, 163 * 1024, false}},
-    {"A10", {true, 72, 99 * 1024, false}},
-    {"L4", {true, 58, 99 * 1024, false}},
-    {"L40S", {true, 142, 99 * 1024, false}},
-    {"RTX 3090", {true, 82, 99 * 1024, false}},
-    {"RTX 4090", {true, 128, 99 * 1024, false}},
-    {"B200", {true, 148, 227 * 1024, false}},
+    {"H100", {true, 132, 227 * 1024, true, 3400}},
+    {"H100 PCIe", {true, 114, 227 * 1024, true, 2000}},
+    {"H200", {true, 132, 227 * 1024, true, 4800}},
+    {"A100", {true, 108, 163 * 1024, false, 2000}},
+    {"A10", {true, 72, 99 * 1024, false, 600}},
+    {"L4", {true, 58, 99 * 1024, false, 300}},
+    {"L40S", {true, 142, 99 * 1024, false, 900}},
+    {"RTX 3090", {true, 82, 99 * 1024, false, 900}},
+    {"RTX 4090", {true, 128, 99 * 1024, false, 1000}},
+    {"B200", {true, 148, 227 * 1024, false, 7700}},
 };
 
 bool Faster(const Plan& x, const Plan& y) { return x.microseconds < y.microseconds; }

@@ -17,6 +17,9 @@ SPLITK_DEVICE uint64_t CachePolicy(bool read_once) {
 
 SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+// Leaves a line of 128 bytes undefined.
+SPLITK_DEVICE void Discard(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 // Both addresses are multiples of 16.
 SPLITK_DEVICE void CopyChunk(uint32_t to, const void* from, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"

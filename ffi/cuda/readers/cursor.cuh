@@ -35,7 +35,7 @@ class Cursor {
     pitch_ = Keep(block.diagonal ? p.sources[kA].layout.pitch : layout_.pitch);
     if (!layout_.aligned) {
       const int row = role == kA ? block.row : block.col;
-      origin_ += reinterpret_cast<uintptr_t>(RowAddress(p.sources[role], p.to.batch, part, block.entry, row)) % 16;
+      origin_ += layout_.Shift(RowAddress(p.sources[role], p.to.batch, part, block.entry, row));
     }
   }
 
