@@ -30,10 +30,17 @@ class Example:
     tolerance: float
 
 
+def centred_by_hand(x: jax.Array) -> jax.Array:
+    """The covariance again. XLA's subtraction alone is slower here than it is when fused with padding for XLA's dot."""
+    centred = x - x.mean(axis=0)
+    return centred.T @ centred / (len(x) - 1)
+
+
 def statistics(shrink: int) -> Iterator[Example]:
     rows = 1_000_000 // shrink
     x, y = jax.jit(least_squares.make_data, static_argnums=(0, 1))(rows, 50)
-    for function, arguments in ((least_squares.least_squares, (x, y)), (least_squares.covariance, (x,))):
+    programs = (least_squares.least_squares, (x, y)), (least_squares.covariance, (x,)), (centred_by_hand, (x,))
+    for function, arguments in programs:
         yield Example(function.__name__, f"{rows} x 50 f64", function, sk.rewrite(function), arguments, 1e-10)
 
 

@@ -27,7 +27,7 @@ COST = re.compile(r"SPLITK_COST\((\w+), ([^)]+)\)")
 DEVICE = _cpu.device_named("H100")
 # As in ffi/planner/correction.cc.
 BOUND = 0.4
-UNITS = 32
+UNITS = 64
 
 
 @dataclass
@@ -83,7 +83,7 @@ def log_correction(units: jax.Array | np.ndarray, features: jax.Array | np.ndarr
     return BOUND * jnp.tanh(jax.nn.relu(features @ units[:, 2:].T + units[:, 1]) @ units[:, 0])
 
 
-def fit_correction(sweeps: list[Sweep], costs: list[float], steps: int = 6000) -> np.ndarray:
+def fit_correction(sweeps: list[Sweep], costs: list[float], steps: int = 12000) -> np.ndarray:
     """Returns the network's rows. It lowers both the estimates' error and the time of the plan that they choose."""
     features = [sweep.features(costs) for sweep in sweeps]
     mean, scale = np.concatenate(features).mean(0), np.maximum(np.concatenate(features).std(0), 0.3)

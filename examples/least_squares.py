@@ -13,8 +13,8 @@ def least_squares(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def covariance(x: jax.Array) -> jax.Array:
-    centred = x - x.mean(axis=0)
-    return centred.T @ centred / (len(x) - 1)
+    """`rewrite` reaches the product inside JAX's own function."""
+    return jnp.cov(x, rowvar=False)
 
 
 def make_data(rows: int, features: int) -> tuple[jax.Array, jax.Array]:

@@ -98,7 +98,7 @@ WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
     const StagedOperand& layout = role == kA ? g.a : g.b;
     params.steps[role] = MapOperand(p, role, layout, true, params.maps[role]);
     const int boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.paired ? 2 : 1);
-    params.sources[role] = {layout.bytes, static_cast<int16_t>(boxes), layout.k_outer, layout.read_once};
+    params.sources[role] = {layout.bytes, static_cast<int16_t>(boxes), layout.k_outer, layout.evict_first};
   }
   params.b_line_bytes = g.b.line_bytes;
   return params;

@@ -63,7 +63,7 @@ struct BatchSteps {
 struct WgmmaSource {
   int bytes;
   int16_t boxes;  // That one block asks for, per stage.
-  bool k_outer, read_once;
+  bool k_outer, evict_first;
 };
 
 struct WgmmaParams {

@@ -108,7 +108,7 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
 #pragma unroll 1
       for (int box = 0; box < count; ++box) {
         ptx::CopyBox(part + box * layout.box_step(), &p.maps[role], along, segment, line, entry, ring.full(),
-                     ptx::CachePolicy(layout.read_once));
+                     ptx::CachePolicy(layout.evict_first));
         layout.swizzled ? along += kSwizzledLine : line += kUnit;
       }
     }
@@ -117,7 +117,7 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
 
   const char* const from = RowAddress(source, p.to.batch, role, block.entry, row) + k * source.k_bytes;
   const uint32_t shift = layout.Shift(from), head = shift % 16;
-  const uint64_t policy = ptx::CachePolicy(layout.read_once);
+  const uint64_t policy = ptx::CachePolicy(layout.evict_first);
   const int padded = min(RoundUp(depth, kUnit), p.stage_k);
   // Whole chunks reach past the end of a line. That is harmless unless the operand ends there, or zeros belong there.
   const bool whole = k + padded + (layout.aligned || (layout.flat && head == 0) ? 0 : 16) <= p.schedule.k;

@@ -26,7 +26,7 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Inb
     const int k = (block.units.begin + index) * kUnit;
     const auto load = [&](Role role, uint32_t to, int row, bool to_pair) {
       const WgmmaSource& source = p.sources[role];
-      const uint64_t policy = ptx::CachePolicy(source.read_once);
+      const uint64_t policy = ptx::CachePolicy(source.evict_first);
       int x = source.k_outer ? row : k, left = source.boxes;
       const int y = source.k_outer ? k : row;
 #pragma unroll 1

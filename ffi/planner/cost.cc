@@ -118,7 +118,23 @@ class Model {
             size(a_bytes),
             size(b_bytes),
             size(g_.tiles_n),
-            size(g_.a.element_bytes)};
+            size(g_.a.element_bytes),
+            flag(g_.common_index < 0),
+            flag(g_.exit == Exit::kThroughInbox),
+            flag(g_.inbox_overlaps),
+            flag(g_.a.swizzled),
+            flag(g_.in_order),
+            flag(plan_.stages <= 2),
+            flag(stages <= plan_.stages),
+            capped(tiled ? Incongruence() : 0, 1),
+            capped(plan_.workspace_bytes / kMega / microseconds, 1),
+            capped(slice_k_ * (a_bytes + b_bytes) / kMega / microseconds * 20, 2),
+            capped(blocks_ * slice_k_ * (a_bytes + b_bytes) / kMega / microseconds / 5, 2),
+            size(crowd * std::max(plan_.stages, 1) * (1 + g_.stage_bytes)),
+            size(g_.tiles_m),
+            size(1 + g_.a.line_bytes),
+            size(1 + g_.inbox_bytes / 1024.0),
+            size(g_.threads)};
   }
 
  private:

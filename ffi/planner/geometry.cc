@@ -291,8 +291,10 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     const int64_t* strides = problem.batch.stride[role];
     return std::count(strides, strides + problem.batch.rank, 0) == 0;
   };
-  g.a.read_once = g.tiles_n == 1 && (!plan.mirror || one_part) && unshared(kA);
-  g.b.read_once = g.tiles_m == 1 + plan.paired && !plan.mirror && unshared(kB);
+  // The few blocks of a small square of tiles run in step, so their operands need not stay in L2 either.
+  const bool in_step = !plan.mirror && std::min(g.tiles_m, g.tiles_n) > 1 && std::max(g.tiles_m, g.tiles_n) <= 3;
+  g.a.evict_first = unshared(kA) && (in_step || (g.tiles_n == 1 && (!plan.mirror || one_part)));
+  g.b.evict_first = unshared(kB) && (in_step || (g.tiles_m == 1 + plan.paired && !plan.mirror));
 
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {

@@ -44,7 +44,8 @@ def test_tile(kernel, math, rows, cols):
     rng = np.random.default_rng(0)
     sizes = [(3 * rows + 16, max(2 * cols, 16), 4240)]
     if kernel == "mma":
-        sizes += [(3 * rows - 5, 2 * cols - 1, 4229), (3 * rows - 6, 2 * cols - 2, 4230)]
+        # Odd, even, and one operand aligned: with the layouts, every reading and every common pair of formats.
+        sizes += [(3 * rows - 5, 2 * cols - 1, 4229), (3 * rows - 6, 2 * cols - 2, 4230), (3 * rows, 2 * cols - 1, 4229)]
     for m, n, k in sizes:
         for a_type, b_type in OPERANDS[math]:
             a, b = integers(rng, (m, k), a_type), integers(rng, (k, n), b_type)
@@ -87,7 +88,7 @@ def test_multiply_add_kernels(kernel, batch, m, n, k, layout, dtype):
 
 
 @pytest.mark.parametrize(
-    ("a_type", "b_type", "layout"), [(BF16, I8, "NN"), (F16, E5M2, "NN"), (E4M3, E4M3, "NT"), (I8, I8, "NT")]
+    ("a_type", "b_type", "layout"), [(BF16, I8, "NN"), (BF16, I8, "NT"), (F16, E5M2, "NN"), (E4M3, E4M3, "NT"), (I8, I8, "NT")]
 )
 @pytest.mark.parametrize("k", [4096, 5008])
 def test_swizzled_bytes(k, a_type, b_type, layout):
@@ -107,3 +108,42 @@ def test_many_tiles(layout, swizzle):
     product = Product("cuda", a, b, layout, swizzle=swizzle)
     for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, plan.paired)):
         product.check(plan)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32, F64, I8])
+@pytest.mark.parametrize("layout", ["TN", "NT"])
+def test_long_unaligned_lines(layout, dtype):
+    """Each line is a bulk copy of its own, and odd batch entries start anywhere in 32 bytes."""
+    rng = np.random.default_rng(4)
+    m, n = (515, 259) if layout == "TN" else (19, 7)
+    product = Product("cuda", integers(rng, (5, m, 4099), dtype), integers(rng, (5, 4099, n), dtype), layout)
+    for plan in one_of_each(product.candidates(), lambda p: (p.swap, p.tile_rows, p.tile_cols, p.stage_k > 64)):
+        product.check(plan)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+@pytest.mark.parametrize(("m", "n"), [(3, 200), (13, 200), (200, 16)])
+def test_the_epilogue_of_one_narrow_slice(m, n, activation, dtype):
+    """wgmma applies it in its own registers, unless there is a `c`."""
+    rng = np.random.default_rng(5)
+    a, b = integers(rng, (2, m, 256), BF16), integers(rng, (256, n), BF16)
+    for options in (
+        {"alpha": -0.5},
+        {"bias": integers(rng, (2, 1, n), dtype)},
+        {"alpha": integers(rng, (m, 1), dtype), "bias": integers(rng, (n,), F32)},
+        {"alpha": integers(rng, (n,), dtype), "c": integers(rng, (m, n), dtype)},
+    ):
+        product = Product("cuda", a, b, slices=1, activation=activation, **options)
+        for plan in one_of_each(product.candidates(), lambda p: (p.kernel, p.swap, p.tile_cols, p.workspace)):
+            product.check(plan)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F64, I8])
+@pytest.mark.parametrize("slices", [2, 16, 17, 36, 37, 72, 73, 144, 145, 300])
+def test_every_depth_of_the_workspace(slices, dtype):
+    """The reduce kernel's lanes and rounds change at these counts, and it drops a large workspace from L2."""
+    rng = np.random.default_rng(6)
+    a, b = integers(rng, (72, 19200), dtype), integers(rng, (19200, 100), dtype)
+    Product("cuda", a, b, "TN", slices=slices, reduction="workspace").check()
+    Product("cuda", a, None, "TN", slices=slices, reduction="workspace").check()

@@ -8,11 +8,11 @@
 namespace splitk::ptx {
 
 // Data that is read once should leave L2 before what is read again.
-SPLITK_DEVICE uint64_t CachePolicy(bool read_once) {
+SPLITK_DEVICE uint64_t CachePolicy(bool evict_first) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return read_once ? first : normal;
+  return evict_first ? first : normal;
 }
 
 SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
