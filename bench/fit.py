@@ -27,7 +27,7 @@ COST = re.compile(r"SPLITK_COST\((\w+), ([^)]+)\)")
 DEVICE = _cpu.device_named("H100")
 # As in ffi/planner/correction.cc.
 BOUND = 0.4
-UNITS = 64
+UNITS = 96
 
 
 @dataclass
@@ -106,7 +106,7 @@ def fit_correction(sweeps: list[Sweep], costs: list[float], steps: int = 12000) 
         weights = jax.nn.softmax(-3 * times, where=present)
         level = (weights * (estimates - times)).sum(1, keepdims=True)
         spread = (weights * jnp.hypot(estimates - times - level, 0.02)).sum(1)
-        return (spread + 0.3 * (choice * times).sum(1) + level[:, 0] ** 2).mean() + 1e-4 * (units**2).sum()
+        return (spread + 0.3 * (choice * times).sum(1) + level[:, 0] ** 2).mean() + 2e-4 * (units**2).sum()
 
     start, update, units_of = adam(lambda step: 0.01 * (1 - step / steps))
     rng = np.random.default_rng(0)

@@ -100,7 +100,8 @@ void BindCallClasses(nb::module_& module) {
 
 void BindPlanClasses(nb::module_& module) {
   nb::class_<Device>(module, "Device")
-      .def(nb::init<bool, int, int, bool, int>(), "gpu"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper"_a, "memory_rate"_a)
+      .def(nb::init<bool, int, int, bool, int>(), "gpu"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper"_a,
+           "memory_rate"_a)
       .def_ro("gpu", &Device::gpu)
       .def_ro("multiprocessors", &Device::multiprocessors)
       .def_ro("shared_bytes", &Device::shared_bytes)

@@ -100,7 +100,8 @@ WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
     const int boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.paired ? 2 : 1);
     params.sources[role] = {layout.bytes, static_cast<int16_t>(boxes), layout.k_outer, layout.evict_first};
   }
-  params.b_line_bytes = g.b.line_bytes;
+  params.b_line_bytes = static_cast<int16_t>(g.b.line_bytes);
+  params.a_dtype = p.a.dtype;
   return params;
 }
 

@@ -143,9 +143,8 @@ const void* FindMmaKernel(const Tile& tile) {
   return FindTile(tile, [](auto index) -> const void* {
     constexpr Tile kTile = kTiles[index];
     if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
-      return reinterpret_cast<const void*>(
-          SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
-                    kTile.total_in_registers(), kTile.registers()>);
+      return reinterpret_cast<const void*>(SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols,
+                                                     kTile.step_k(), kTile.total_in_registers(), kTile.registers()>);
     }
     return nullptr;
   });

@@ -69,7 +69,8 @@ struct WgmmaSource {
 struct WgmmaParams {
   CUtensorMap maps[2];
   WgmmaSource sources[2];
-  int b_line_bytes;
+  int16_t b_line_bytes;
+  DType a_dtype;
   Schedule schedule;
   InboxParams inbox;
   Destination to;

@@ -82,7 +82,8 @@ __global__ __launch_bounds__(kWorkspaceThreads,
   constexpr int kLineQuads = 128 / sizeof(Quad<Acc>);
   const int log2_lines = __ffs(kWorkspaceThreads / kLineQuads) - 1 - p.log2_lanes;
   const Quad<Acc>* const line = static_cast<const Quad<Acc>*>(to.workspace) +
-      (uint64_t{blockIdx.x} * kWorkspaceThreads >> p.log2_lanes) + (threadIdx.x & ((1 << log2_lines) - 1)) * kLineQuads;
+                                (uint64_t{blockIdx.x} * kWorkspaceThreads >> p.log2_lanes) +
+                                (threadIdx.x & ((1 << log2_lines) - 1)) * kLineQuads;
 #pragma unroll 1
   for (int term = threadIdx.x >> log2_lines; term < p.terms; term += kWorkspaceThreads >> log2_lines) {
     ptx::Discard(line + uint64_t{group_quads} * term);

@@ -209,11 +209,9 @@ class PlaceWriter {
 // Stores a row of fragments straight from a warp's registers, when there is no mirror. A short row is made ready
 // before the main loop, which must not wait for its loads: they queue behind a whole ring of stages. So it takes no
 // `c`. A long row has no registers to spare, and takes no epilogue at all.
-template <int kFragments>
+template <int kFragments, bool kShort>
 class RowWriter {
  public:
-  static constexpr bool kShort = kFragments * kFragmentCols <= kMostFusedCols;
-
   SPLITK_DEVICE RowWriter() {}
 
   // By a whole warp.
@@ -251,7 +249,7 @@ class RowWriter {
           alpha_[f].Convert(terms.alpha + 4 * f);
           bias_[f].Convert(terms.addend + 4 * f);
         }
-        ApplyEpilogue(terms, static_cast<Activation>(activation_), reinterpret_cast<float(&)[4 * kFragments]>(sums));
+        ApplyEpilogue(terms, static_cast<Activation>(activation_), reinterpret_cast<float (&)[4 * kFragments]>(sums));
       }
     }
     out_.WithStore<float>([&](auto store) {

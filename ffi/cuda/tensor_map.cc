@@ -63,8 +63,8 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
                                             CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
   const CUresult status = Encoder()(&map, kTypes[__builtin_ctz(unit)], rank, (role == kA ? problem.a : problem.b).data,
                                     sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                    layout.swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE,
-                                    promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                    layout.swizzled ? SwizzleOf(layout.pitch) : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
+                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("CUDA refused a tensor map with error " + std::to_string(status));
   return steps;

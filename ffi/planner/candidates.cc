@@ -74,12 +74,13 @@ class Lister {
   }
 
   void ListWgmma(const Tile& tile) {
+    if (tile.widens() && (!KOuter(p_.a) || KOuter(p_.b))) return;
     if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
     for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
       Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
       if (Rereads(plan)) continue;
       ListSplits(plan);
-      plan.paired = tile.cols >= kLeastPairedCols && p_.m > plan.tile_rows && !plan.mirror;
+      plan.paired = tile.cols >= kLeastPairedCols && p_.m > plan.tile_rows && !plan.mirror && !tile.widens();
       if (plan.paired) ListSplits(plan);
     }
   }

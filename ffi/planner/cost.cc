@@ -149,7 +149,9 @@ class Model {
   }
 
   // A GPU with slower memory than the one that was fitted is slower in the rest too, so it keeps the fitted balance.
-  double MemoryCost() const { return c_[kMemory] * kFittedMemoryRate / std::max(device_.memory_rate, kFittedMemoryRate); }
+  double MemoryCost() const {
+    return c_[kMemory] * kFittedMemoryRate / std::max(device_.memory_rate, kFittedMemoryRate);
+  }
 
   double DistinctMegabytes() const {
     return (p_.elements(kA) * SizeOf(p_.a.dtype) + (p_.symmetric ? 0 : p_.elements(kB) * SizeOf(p_.b.dtype))) / kMega;
@@ -199,13 +201,16 @@ class Model {
     };
     // wgmma holds on to a stage until the next one has started.
     const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
-    const double memory = std::hypot(distinct * MemoryCost() * (1 + waste), from_l2 * c_[kL2Share] * (1 + c_[kIncongruent] * Incongruence()));
+    const double memory = std::hypot(distinct * MemoryCost() * (1 + waste),
+                                     from_l2 * c_[kL2Share] * (1 + c_[kIncongruent] * Incongruence()));
     const double math = time(Computing());
     // A deep ring lets some blocks run ahead, and those left behind need time to catch up.
     const double lap = std::min(1.0, plan_.stages / stages);
-    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * (1 + c_[kIncongruent] * Incongruence()), sharing * block_megabytes * c_[kPort],
+    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * (1 + c_[kIncongruent] * Incongruence()),
+                  sharing * block_megabytes * c_[kPort],
                   std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip], time(Loading()), math}) +
-           lap * (memory * c_[kLapMemory] + math * c_[plan_.kernel == Kernel::kWgmma ? kLapWgmma : kLapStaged]) +
+           lap * (memory * c_[kLapMemory] +
+                  math * c_[plan_.kernel == Kernel::kWgmma && g_.a.element_bytes == 2 ? kLapWgmma : kLapStaged]) +
            blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];
   }
 
@@ -231,7 +236,8 @@ class Model {
     const Tile tile = TileOf(p_, plan_);
     if (plan_.kernel == Kernel::kWgmma) {
       const double each = std::hypot(plan_.tile_cols * c_[kWgmmaColumn], c_[kWgmmaStep]);
-      return {steps * each * plan_.tile_rows / tile.rows, steps * c_[kWgmmaLatency]};
+      if (!tile.widens()) return {steps * each * plan_.tile_rows / tile.rows, steps * c_[kWgmmaLatency]};
+      return {steps * std::hypot(each, c_[kWidenWgmma]) * plan_.tile_rows / tile.rows, steps * c_[kWidenLatency]};
     }
     if (plan_.kernel == Kernel::kFma) {
       const bool packed = g_.a.k_outer && g_.a.aligned && g_.b.k_outer && g_.b.aligned;

@@ -68,8 +68,9 @@ StagedOperand Lines(const Problem& problem, Role role) {
 // TMA writes lines of at most 128 bytes, swizzled.
 StagedOperand Boxed(const Problem& problem, Role role, int tile) {
   StagedOperand operand = Lines(problem, role);
-  operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile, 64) * 2 : kUnit * 2;
-  operand.bytes = tile * kUnit * 2;
+  const int size = operand.element_bytes;
+  operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile * size, kSwizzledLine) : kUnit * size;
+  operand.bytes = tile * kUnit * size;
   operand.copy = Copy::kBoxes;
   operand.swizzled = true;
   operand.box_lines = operand.k_outer ? kUnit : tile;
@@ -265,6 +266,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     g.a = Boxed(problem, kA, plan.tile_rows);
     g.b = Boxed(problem, kB, plan.tile_cols);
     if (plan.paired && !g.b.k_outer) g.b.box_lines /= 2;
+    g.interleaved = g.a.element_bytes == 1;
   } else {
     const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
     g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
@@ -300,7 +302,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (sources == 1 && plan.workspace) {
     g.exit = Exit::kToWorkspace;
   } else if (sources == 1 && plan.kernel == Kernel::kWgmma && !plan.mirror &&
- (problem.epilogue.plain || (plan.tile_cols <= kMostFusedCols && !problem.epilogue.c.present))) {
+             (problem.epilogue.plain || (TileOf(problem, plan).fuses_epilogue() && !problem.epilogue.c.present))) {
     g.exit = Exit::kToOutput;
   } else {
     const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);

@@ -48,7 +48,7 @@ struct StagedOperand {
   bool k_outer = false;      // A line is one k of every row. Otherwise it is one row.
   bool aligned = false;      // Every line starts on a multiple of 16 bytes.
   bool flat = false;         // The lines adjoin, here and in global memory, and move as one.
-  bool evict_first = false;    // No block will want the same data later.
+  bool evict_first = false;  // No block will want the same data later.
 
   // Where the first line starts in the operand's part. It is the same in every stage.
   SPLITK_INLINE uint32_t Shift(const char* address) const {

@@ -36,7 +36,6 @@ constexpr int kLoadWarps = 4;
 constexpr int kLoadThreads = kLoadWarps * 32;
 constexpr int kMathWarps = 8;
 constexpr int kLeastPairedCols = 128;
-constexpr int kMostFusedCols = 16;  // Of a wgmma tile that applies the epilogue in its own registers.
 constexpr int kFmaTile = 4;
 constexpr int kGemvWarps = 4;
 
@@ -53,8 +52,15 @@ struct Tile {
     return rows * cols / (kernel == Kernel::kWgmma ? 128 : 32) * (math == Math::kF64 ? 2 : 1);
   }
 
+  constexpr bool widens() const { return math == Math::kByteF16 || math == Math::kByteBF16; }
+
+  // Whether a wgmma tile has the registers to apply an epilogue by itself.
+  constexpr bool fuses_epilogue() const { return cols <= 16; }
+
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
-  constexpr bool total_in_registers() const { return accumulator_registers() <= (kernel == Kernel::kWgmma ? 64 : 32); }
+  constexpr bool total_in_registers() const {
+    return accumulator_registers() <= (kernel != Kernel::kWgmma ? 32 : widens() ? 16 : 64);
+  }
 
   // How much of K an mma warp takes at a time. A small tile takes more, to spread its branches and latencies.
   constexpr int step_k() const {
@@ -67,6 +73,7 @@ struct Tile {
   // of the reduce kernel.
   constexpr int registers() const {
     const int sums = accumulator_registers();
+    if (kernel == Kernel::kWgmma && widens()) return sums <= 16 ? 128 : sums <= 32 ? 144 : 168;
     if (kernel == Kernel::kWgmma) return sums <= 16 ? 64 : sums <= 32 ? 80 : sums <= 64 ? 144 : 168;
     return sums <= 8 ? 80 : math == Math::kTf32x3 || math == Math::kF64 ? 168 : 144;
   }
@@ -75,14 +82,16 @@ struct Tile {
 // clang-format off
 #define SPLITK_WGMMA_TILES(math)                                                                          \
   {Kernel::kWgmma, math, 64, 8}, {Kernel::kWgmma, math, 64, 16}, {Kernel::kWgmma, math, 64, 32},          \
-  {Kernel::kWgmma, math, 64, 64}, {Kernel::kWgmma, math, 64, 128}, {Kernel::kWgmma, math, 64, 256}
+  {Kernel::kWgmma, math, 64, 64}, {Kernel::kWgmma, math, 64, 128}
 #define SPLITK_MMA(math, rows, cols) {Kernel::kMma, math, rows, cols}
 #define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 64, 32)
 #define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 48, 40), SPLITK_MMA(math, 32, 56)
 
 constexpr Tile kTiles[] = {
-    SPLITK_WGMMA_TILES(Math::kF16),
-    SPLITK_WGMMA_TILES(Math::kBF16),
+    SPLITK_WGMMA_TILES(Math::kF16), {Kernel::kWgmma, Math::kF16, 64, 256},
+    SPLITK_WGMMA_TILES(Math::kBF16), {Kernel::kWgmma, Math::kBF16, 64, 256},
+    SPLITK_WGMMA_TILES(Math::kByteF16),
+    SPLITK_WGMMA_TILES(Math::kByteBF16),
     SPLITK_MMA_TILES(Math::kF16), SPLITK_FITTED_TILES(Math::kF16), SPLITK_MMA(Math::kF16, 32, 40),
     SPLITK_MMA_TILES(Math::kBF16), SPLITK_FITTED_TILES(Math::kBF16), SPLITK_MMA(Math::kBF16, 32, 40),
     SPLITK_MMA_TILES(Math::kTf32), SPLITK_FITTED_TILES(Math::kTf32), SPLITK_MMA(Math::kTf32, 32, 24),

@@ -45,11 +45,17 @@ def test_tile(kernel, math, rows, cols):
     sizes = [(3 * rows + 16, max(2 * cols, 16), 4240)]
     if kernel == "mma":
         # Odd, even, and one operand aligned: with the layouts, every reading and every common pair of formats.
-        sizes += [(3 * rows - 5, 2 * cols - 1, 4229), (3 * rows - 6, 2 * cols - 2, 4230), (3 * rows, 2 * cols - 1, 4229)]
+        sizes += [
+            (3 * rows - 5, 2 * cols - 1, 4229),
+            (3 * rows - 6, 2 * cols - 2, 4230),
+            (3 * rows, 2 * cols - 1, 4229),
+        ]
     for m, n, k in sizes:
         for a_type, b_type in OPERANDS[math]:
             a, b = integers(rng, (m, k), a_type), integers(rng, (k, n), b_type)
             for i, layout in enumerate(LAYOUTS):
+                if kernel == "wgmma" and math.startswith("byte") and layout != "TT":
+                    continue  # It takes weights with K outermost, and activations with K innermost.
                 seen = set()
                 for options in ({"swizzle": "identity"}, {"swizzle": "horizontal", "slices": 3}):
                     product = Product("cuda", a, b, layout, highest=math == "tf32x3", trans_out=i % 2 == 1, **options)
@@ -88,14 +94,17 @@ def test_multiply_add_kernels(kernel, batch, m, n, k, layout, dtype):
 
 
 @pytest.mark.parametrize(
-    ("a_type", "b_type", "layout"), [(BF16, I8, "NN"), (BF16, I8, "NT"), (F16, E5M2, "NN"), (E4M3, E4M3, "NT"), (I8, I8, "NT")]
+    ("a_type", "b_type", "layout"),
+    [(BF16, I8, "NN"), (BF16, I8, "NT"), (F16, E5M2, "NN"), (E4M3, E4M3, "NT"), (I8, I8, "NT")],
 )
 @pytest.mark.parametrize("k", [4096, 5008])
 def test_swizzled_bytes(k, a_type, b_type, layout):
     """Aligned 8-bit operands are swizzled where a tile's lines are a multiple of 128 bytes."""
     rng = np.random.default_rng(3)
     product = Product("cuda", integers(rng, (24, k), a_type), integers(rng, (k, 656), b_type), layout)
-    for plan in one_of_each(product.candidates(), lambda p: (p.swap, p.warp_rows, p.warp_cols, p.tile_rows, p.stage_k)):
+    for plan in one_of_each(
+        product.candidates(), lambda p: (p.kernel, p.swap, p.warp_rows, p.warp_cols, p.tile_rows, p.stage_k)
+    ):
         product.check(plan)
 
 
@@ -123,11 +132,11 @@ def test_long_unaligned_lines(layout, dtype):
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
-@pytest.mark.parametrize(("m", "n"), [(3, 200), (13, 200), (200, 16)])
-def test_the_epilogue_of_one_narrow_slice(m, n, activation, dtype):
+@pytest.mark.parametrize(("m", "n", "weights"), [(3, 200, BF16), (13, 200, BF16), (200, 16, BF16), (13, 208, I8)])
+def test_the_epilogue_of_one_narrow_slice(m, n, weights, activation, dtype):
     """wgmma applies it in its own registers, unless there is a `c`."""
     rng = np.random.default_rng(5)
-    a, b = integers(rng, (2, m, 256), BF16), integers(rng, (256, n), BF16)
+    a, b = integers(rng, (2, m, 256), BF16), integers(rng, (256, n), weights)
     for options in (
         {"alpha": -0.5},
         {"bias": integers(rng, (2, 1, n), dtype)},

@@ -24,11 +24,17 @@ SPLITK_DEVICE void WgmmaWait() {
   SPLITK_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Stops the compiler from moving uses of an accumulator across the asynchronous instructions that own it.
+// Stops the compiler from moving uses of registers across the asynchronous instructions that own them.
 template <int kFragments>
 SPLITK_DEVICE void Pin(float (&d)[kFragments][4]) {
 #pragma unroll
   for (int i = 0; i < kFragments * 4; ++i) asm volatile("" : "+f"(d[i / 4][i % 4])::"memory");
+}
+
+template <int kSteps>
+SPLITK_DEVICE void Pin(uint32_t (&a)[kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < kSteps * 4; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }
 
 // clang-format off
@@ -70,6 +76,24 @@ SPLITK_DEVICE void Wgmma(float (&d)[kFragments][4], uint64_t a, uint64_t b) {
   SPLITK_WGMMA(8, 64, "%32, %33", "%34, %35")
   SPLITK_WGMMA(16, 128, "%64, %65", "%66, %67")
   SPLITK_WGMMA(32, 256, "%128, %129", "%130, %131")
+}
+
+#undef SPLITK_WGMMA_TYPED
+#define SPLITK_WGMMA_TYPED(type, fragments, n, operands)                              \
+  SPLITK_HOPPER_ASM("{ .reg .pred add; setp.eq.u32 add, 0, 0;"                        \
+                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+                    "  {" SPLITK_LIST_##fragments "}, " operands ", add, 1, 1, 0; }"  \
+                    : SPLITK_BIND_##fragments(0)                                      \
+                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// The same with each warp's rows of `a` in registers, as mma.sync takes them, and with K innermost in `b`.
+template <bool kBF16, int kFragments>
+SPLITK_DEVICE void WgmmaFromRegisters(float (&d)[kFragments][4], const uint32_t (&a)[4], uint64_t b) {
+  SPLITK_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
+  SPLITK_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
+  SPLITK_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
+  SPLITK_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
+  SPLITK_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
 }
 // clang-format on
 
