@@ -69,8 +69,6 @@ def _gpu_reason(
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
-    if suits_xla and sorted(sizes) == [2, 4] and batch * k * (m * sizes[0] + n * sizes[1]) < 2**25:
-        return "XLA has less fixed cost on a small, evenly sized product of bf16 and f32"
     most_reuse = 160 if not suits_xla else 128 if quickest else 64 if highest or len(set(sizes)) > 1 else 40
     if m * n > most_reuse * (m + n):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"

@@ -193,17 +193,27 @@ class Lister {
       const bool crowded = blocks > ClusterCapacity(device_, cluster, share / 2) * cluster;
       if (share > (plan.kernel == Kernel::kMma ? 2 : 1) && !crowded) break;
       const int shared_bytes = (device_.shared_bytes + kReservedBytes) / share - kReservedBytes;
-      // Deep stages have less overhead, and shallow ones overlap better at the start and the end.
-      plan.stage_k = 0;
-      for (int parts : {3, 5, 10}) {
-        const int depth = StageDepth(plan, shared_bytes / parts, parts < 10 ? 2 : 4);
-        if (std::exchange(plan.stage_k, depth) == depth) continue;
-        Geometry geometry = GeometryOf(p_, plan);
-        FitStages(p_, shared_bytes, plan, geometry);
-        if (geometry.shared_bytes > shared_bytes || !Keep(plan, geometry)) continue;
-        if (plans_.back().microseconds > kHopeless * fastest_) return;
-      }
+      if (!ListStages(plan, shared_bytes)) return;
     }
+  }
+
+  // Returns whether other rings are worth trying.
+  bool ListStages(Plan plan, int shared_bytes) {
+    // Deep stages have less overhead, and shallow ones overlap better at the start and the end. wgmma's have one depth,
+    // so their number varies instead: a short ring keeps blocks in step.
+    struct Choice {
+      int parts_of_memory, parts_of_slice, wgmma_stages;
+    };
+    for (const Choice& choice : {Choice{3, 2, kMaxStages}, Choice{5, 2, 8}, Choice{10, 4, 5}}) {
+      const int depth = StageDepth(plan, shared_bytes / choice.parts_of_memory, choice.parts_of_slice);
+      const bool wgmma = plan.kernel == Kernel::kWgmma;
+      if (std::exchange(plan.stage_k, depth) == depth && !wgmma) continue;
+      Geometry geometry = GeometryOf(p_, plan);
+      FitStages(p_, shared_bytes, wgmma ? choice.wgmma_stages : kMaxStages, plan, geometry);
+      if (geometry.shared_bytes > shared_bytes || !Keep(plan, geometry)) continue;
+      if (plans_.back().microseconds > kHopeless * fastest_) return false;
+    }
+    return true;
   }
 
   // A stage is a whole number of the warps' turns along K, and if possible at most `most_bytes` and one of `parts` of a

@@ -313,10 +313,10 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   return g;
 }
 
-void FitStages(const Problem& problem, int shared_bytes, Plan& plan, Geometry& g) {
+void FitStages(const Problem& problem, int shared_bytes, int most_stages, Plan& plan, Geometry& g) {
   const int64_t slice_k = CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit;
   const int room = shared_bytes - kBarrierBytes - (g.inbox_overlaps ? 0 : g.inbox_bytes);
-  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), kMaxStages});
+  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), most_stages});
   plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
   PlaceInbox(plan, g);
 }

@@ -107,8 +107,8 @@ int64_t ClusterCapacity(const Device& device, int cluster, int resident);
 
 Geometry GeometryOf(const Problem& problem, const Plan& plan);
 
-// Sets the number of stages to the most that fit in `shared_bytes` and that a slice can use.
-void FitStages(const Problem& problem, int shared_bytes, Plan& plan, Geometry& geometry);
+// Sets the number of stages to the most that fit in `shared_bytes` and that a slice can use, up to `most_stages`.
+void FitStages(const Problem& problem, int shared_bytes, int most_stages, Plan& plan, Geometry& geometry);
 
 // Bytes of workspace for one set of sums.
 int64_t WorkspaceBytesPerGroup(const Problem& problem);
