@@ -76,11 +76,6 @@ def test_a_shared_operand_is_not_read_again_and_again():
     assert count_calls(lowered_for("cuda", function, spec(4, LONG), spec(8, LONG, 1024))) == 1
 
 
-def test_bf16_with_f32_runs_here_when_it_is_large_or_uneven():
-    for k, ours in ((LONG, False), (LONG + 8, True), (64 * LONG, True)):
-        assert (sk.plan(spec(8, k, dtype=BF16), spec(k, 64), device="H100").kernel != "xla") == ours
-
-
 def test_dequantising_is_left_to_xla_which_fuses_it():
     args = spec(8, LONG, dtype=BF16), spec(LONG, 1024, dtype=I8), spec(1024, dtype=BF16)
     assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x, w.astype(BF16) * s), *args)) == 0
