@@ -62,7 +62,9 @@ def _gpu_reason(
 
     # The kernel for aligned 16-bit operands has the least fixed cost, and the highest rate of arithmetic.
     quickest = aligned and sizes == [2, 2]
-    if k < (2048 if quickest else 4096):
+    # On less than this, the cost of a custom call itself is more than a short K can win back.
+    sizeable = batch * k * (m * sizes[0] + n * sizes[1]) >= 1.5e6
+    if k < (1024 if sizeable and highest else 2048 if sizeable and quickest else 4096):
         return f"K = {k} is too short to split"
     if batch * m * n > 2**19:
         return f"an output of {batch * m * n} elements fills the GPU anyway"

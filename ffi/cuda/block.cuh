@@ -89,9 +89,8 @@ struct alignas(16) Quad {
 
   SPLITK_DEVICE static Quad Of(const Acc (&x)[4]) { return {{x[0], x[1], x[2], x[3]}}; }
 
-  SPLITK_DEVICE void operator+=(const Quad other) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) v[i] = Add(v[i], other.v[i]);
+  friend SPLITK_DEVICE Quad Add(const Quad x, const Quad y) {
+    return {{Add(x.v[0], y.v[0]), Add(x.v[1], y.v[1]), Add(x.v[2], y.v[2]), Add(x.v[3], y.v[3])}};
   }
 };
 

@@ -166,7 +166,7 @@ class Inbox {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) terms[i] = i < left ? source[i * 32] : Quad<Acc>{};
 #pragma unroll
-      for (const Quad<Acc>& term : terms) sum += term;
+      for (const Quad<Acc>& term : terms) sum = Add(sum, term);
     }
     return sum;
   }

@@ -25,14 +25,14 @@ SPLITK_DEVICE bool AddTerms(const PartialsParams& p, bool wanted, Quad<Acc>& sum
       if (first + i < end) terms[i] = load(first + i);
     }
 #pragma unroll
-    for (const Quad<Acc>& term : terms) sum += term;
+    for (const Quad<Acc>& term : terms) sum = Add(sum, term);
   }
   if (width == kReduceThreads) return wanted;
   stretches[threadIdx.x] = sum;
   __syncthreads();
   if (set > 0 || !wanted) return false;
 #pragma unroll 8
-  for (int other = threadIdx.x + width; other < kReduceThreads; other += width) sum += stretches[other];
+  for (int other = threadIdx.x + width; other < kReduceThreads; other += width) sum = Add(sum, stretches[other]);
   return true;
 }
 

@@ -8,20 +8,21 @@
 namespace splitk {
 namespace {
 
-// first[0] + first[stride] + ..., of `count` terms, from left to right.
-template <int kAtOnce, class T, class AddTo>
-SPLITK_DEVICE T Sum(const T* first, uint32_t stride, int count, AddTo add_to) {
-  T sum = {};
+// Adds `count` terms that lie `stride` quads apart, from left to right. A term is a quad or one element.
+template <int kAtOnce, class Acc, class Term>
+SPLITK_DEVICE Term Sum(const Term* first, uint32_t stride, int count) {
+  constexpr uint64_t kPerQuad = sizeof(Quad<Acc>) / sizeof(Term);
+  Term sum = {};
 #pragma unroll 1
   do {
-    T terms[kAtOnce] = {};
+    Term terms[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (i < count) terms[i] = first[uint64_t{stride} * i];
+      if (i < count) terms[i] = first[kPerQuad * i * stride];
     }
 #pragma unroll
-    for (const T& term : terms) add_to(sum, term);
-    first += uint64_t{stride} * kAtOnce;
+    for (const Term& term : terms) sum = Add(sum, term);
+    first += kPerQuad * kAtOnce * stride;
   } while ((count -= kAtOnce) > 0);
   return sum;
 }
@@ -42,6 +43,21 @@ SPLITK_DEVICE Acc AddAcrossLanes(const Quad<Acc>& q, int lanes) {
   return sum;
 }
 
+// By the whole block, once it has read its quads of every term: a few whole lines of each.
+template <class Acc>
+SPLITK_DEVICE void DiscardTerms(const WorkspaceParams& p) {
+  __syncthreads();
+  constexpr int kLineQuads = 128 / sizeof(Quad<Acc>);
+  const int log2_lines = __ffs(kWorkspaceThreads / kLineQuads) - 1 - p.log2_lanes;
+  const Quad<Acc>* const line = static_cast<const Quad<Acc>*>(p.to.workspace) +
+                                (uint64_t{blockIdx.x} * kWorkspaceThreads >> p.log2_lanes) +
+                                (threadIdx.x & ((1 << log2_lines) - 1)) * kLineQuads;
+#pragma unroll 1
+  for (int term = threadIdx.x >> log2_lines; term < p.terms; term += kWorkspaceThreads >> log2_lines) {
+    ptx::Discard(line + uint64_t{p.to.group_fragments} * 32 * term);
+  }
+}
+
 template <class Acc, bool kTree>
 __global__ __launch_bounds__(kWorkspaceThreads,
                              24 / sizeof(Acc)) void ReduceWorkspace(const __grid_constant__ WorkspaceParams p) {
@@ -56,7 +72,7 @@ __global__ __launch_bounds__(kWorkspaceThreads,
   const uint32_t group_quads = to.group_fragments * 32;
   const uint64_t index = kTree ? quad + uint64_t{group_quads} * member : quad * 4 + member;
   const Term* const first = Keep(static_cast<const Term*>(to.workspace) + index);
-  const uint32_t stride = Keep(group_quads << p.log2_lanes);
+  const uint32_t stride = Keep(kTree ? group_quads << p.log2_lanes : group_quads);
   const int terms = kTree ? (p.terms + lanes - 1 - member) >> p.log2_lanes : p.terms;
   const int count = Keep(whole.valid[0] | whole.valid[1] ? terms : 0);
 
@@ -68,26 +84,14 @@ __global__ __launch_bounds__(kWorkspaceThreads,
     if (!mirrored) {
       ptx::WaitForPrimaryGrid();
       if constexpr (kTree) {
-        const auto add_to = [](Term& x, const Term& y) { x += y; };
-        sum[0] = AddAcrossLanes(Sum<kTreeTermsPerLane>(first, stride, count, add_to), lanes);
+        sum[0] = AddAcrossLanes(Sum<kTreeTermsPerLane, Acc>(first, stride, count), lanes);
       } else {
-        sum[0] = Sum<kMaxCluster>(first, stride, count, [](Acc& x, Acc y) { x = Add(x, y); });
+        sum[0] = Sum<kMaxCluster, Acc>(first, stride, count);
       }
     }
     writer(sum);
   }
-
-  if (!p.discard) return;
-  __syncthreads();
-  constexpr int kLineQuads = 128 / sizeof(Quad<Acc>);
-  const int log2_lines = __ffs(kWorkspaceThreads / kLineQuads) - 1 - p.log2_lanes;
-  const Quad<Acc>* const line = static_cast<const Quad<Acc>*>(to.workspace) +
-                                (uint64_t{blockIdx.x} * kWorkspaceThreads >> p.log2_lanes) +
-                                (threadIdx.x & ((1 << log2_lines) - 1)) * kLineQuads;
-#pragma unroll 1
-  for (int term = threadIdx.x >> log2_lines; term < p.terms; term += kWorkspaceThreads >> log2_lines) {
-    ptx::Discard(line + uint64_t{group_quads} * term);
-  }
+  if (p.discard) DiscardTerms<Acc>(p);
 }
 
 }  // namespace

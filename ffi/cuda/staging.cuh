@@ -1,5 +1,5 @@
 // The loading side of the kernels that take any size and alignment. Operands go into the ring as they lie in memory;
-// ffi/planner/geometry.h has the layout. The end of K is filled with zeros up to a whole unit or stage, so the
+// ffi/planner/operands.h has the layout. The end of K is filled with zeros up to a whole unit or stage, so the
 // computing side checks no bound.
 #pragma once
 

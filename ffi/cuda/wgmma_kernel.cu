@@ -5,6 +5,7 @@
 // Wide tiles are limited by L2. There two blocks pair up: each loads half of B into both, and releases stages in both.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/producer.cuh"
+#include "ffi/cuda/row_writer.cuh"
 #include "ffi/cuda/warpgroup_math.cuh"
 
 namespace splitk {

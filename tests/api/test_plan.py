@@ -81,3 +81,18 @@ def test_dequantising_is_left_to_xla_which_fuses_it():
     assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x, w.astype(BF16) * s), *args)) == 0
     assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x.astype(F32) * 2, w.astype(F32)), *args)) == 0
     assert count_calls(lowered_for("cuda", lambda x, w, s: sk.matmul(x, w.astype(BF16)) * s, *args)) == 1
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "dtype", "precision", "ours"),
+    [
+        (1024, 2048, BF16, None, True),
+        (64, 2048, BF16, None, False),
+        (1024, 1024, F32, "highest", True),
+        (16, 1024, F32, "highest", False),
+        (1024, 2048, F32, None, False),
+    ],
+)
+def test_a_short_k_runs_here_only_where_there_is_enough_to_gain(n, k, dtype, precision, ours):
+    plan = sk.plan(spec(8, k, dtype=dtype), spec(k, n, dtype=dtype), precision=precision, device="H100")
+    assert (plan.kernel != "xla") == ours
