@@ -85,6 +85,52 @@ def test_every_8_bit_value_is_widened_exactly(back_end, wide, narrow):
             np.testing.assert_array_equal(product.run(plan)[0], values, repr(plan))
 
 
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_highest_precision_keeps_the_range_of_f32(back_end):
+    largest, least = np.finfo(np.float32).max, np.finfo(np.float32).tiny
+    rows = np.float32([np.inf, -np.inf, np.nan, largest, -largest, 1.2345678e30, least * 1.2345678, 1.2345678, 0])
+    cols = np.float32([1, 0.3456789, -0.5, 0, 3, 1.7654321e30, 1.7654321e-30, np.inf])
+    a, b = np.zeros((9, 3000), np.float32), np.zeros((3000, 8), np.float32)
+    a[:, 1234], b[1234] = rows, cols
+    with np.errstate(all="ignore"):
+        expected = np.outer(rows, cols)
+    product = Product(back_end, a, b, highest=True)
+    for plan in each_tile(product.candidates()):
+        np.testing.assert_allclose(product.run(plan), expected, rtol=5e-7, atol=least, err_msg=repr(plan))
+
+
+@pytest.mark.parametrize(("dtype", "highest"), [(BF16, False), (F32, False), (F32, True), (F64, False)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_nan_and_inf_stay_in_their_rows(back_end, layout, dtype, highest):
+    """They sit at both ends of K, next in memory to the neighbouring rows and batch entries."""
+    rng = np.random.default_rng(2)
+    for m, n, k in ((7, 5, 1001), (24, 16, 1000)):
+        a, b = integers(rng, (2, m, k), dtype), integers(rng, (2, k, n), dtype)
+        clean = a.astype(np.float64) @ b.astype(np.float64)
+        a[1, 0, 0], a[0, 3, [0, -1]], b[1, [0, -1], 2] = np.nan, np.inf, np.nan
+        spoiled = np.zeros(clean.shape, bool)
+        spoiled[1, 0] = spoiled[0, 3] = spoiled[1, :, 2] = True
+        product = Product(back_end, a, b, layout, highest=highest)
+        for plan in one_of_each(product.candidates()):
+            result = product.run(plan)
+            np.testing.assert_array_equal(~np.isfinite(result), spoiled, repr(plan))
+            np.testing.assert_array_equal(result[~spoiled], clean[~spoiled], repr(plan))
+
+
+@pytest.mark.parametrize(("dtype", "highest"), [(BF16, False), (F32, False), (F32, True), (F64, False)])
+@pytest.mark.parametrize("layout", ["TN", "NT"])
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_gram_matrices_are_exactly_symmetric(back_end, layout, dtype, highest):
+    rng = np.random.default_rng(3)
+    for m in (3, 37, 200):
+        product = Product(back_end, normal(rng, (m, 3000), dtype), None, layout, highest=highest)
+        for plan in each_tile(product.candidates()):
+            result = product.run(plan)
+            np.testing.assert_array_equal(result, result.T, repr(plan))
+            np.testing.assert_allclose(result, product.exact, atol=0.5 if dtype == F32 else 0.05, err_msg=repr(plan))
+
+
 @pytest.mark.parametrize(("a_type", "b_type", "highest"), TYPES)
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_every_batch_invariant_plan_gives_the_same_bits(back_end, a_type, b_type, highest):
