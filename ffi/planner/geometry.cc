@@ -57,7 +57,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.triangular = Triangular(plan);
   g.blocks = BlocksPerSlice(problem, plan);
   if (plan.kernel == Kernel::kGemv) {
-    g.a = Lines(problem, kA);
+    g.a = InMemory(problem, kA);
     g.threads = kGemvWarps * 32;
     return g;
   }

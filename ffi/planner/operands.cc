@@ -154,7 +154,7 @@ bool Mappable(const Problem& problem, Role role) {
          (span == 0 || span / LeastBatchStride(problem, role) < INT32_MAX);
 }
 
-StagedOperand Lines(const Problem& problem, Role role) {
+StagedOperand InMemory(const Problem& problem, Role role) {
   const Matrix& matrix = role == kA ? problem.a : problem.b;
   StagedOperand operand;
   operand.format.dtype = matrix.dtype;
@@ -166,7 +166,7 @@ StagedOperand Lines(const Problem& problem, Role role) {
 }
 
 StagedOperand Boxed(const Problem& problem, Role role, int tile) {
-  StagedOperand operand = Lines(problem, role);
+  StagedOperand operand = InMemory(problem, role);
   const int size = operand.element_bytes;
   operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile * size, kSwizzledLine) : kUnit * size;
   operand.bytes = tile * kUnit * size;
@@ -177,7 +177,7 @@ StagedOperand Boxed(const Problem& problem, Role role, int tile) {
 }
 
 StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile) {
-  StagedOperand operand = Lines(problem, role);
+  StagedOperand operand = InMemory(problem, role);
   const int64_t rows = role == kA ? problem.m : problem.n;
   const int size = operand.element_bytes;
   if (operand.k_outer && rows > tile && tile * size % 16) operand.aligned = false;

@@ -71,7 +71,7 @@ bool ReadAsMatrices(const StagedOperand& operand);
 bool Mappable(const Problem& problem, Role role);
 
 // What is known of the operand in global memory alone.
-StagedOperand Lines(const Problem& problem, Role role);
+StagedOperand InMemory(const Problem& problem, Role role);
 
 // For the wgmma kernel: TMA writes lines of at most 128 bytes, swizzled.
 StagedOperand Boxed(const Problem& problem, Role role, int tile);

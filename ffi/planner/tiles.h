@@ -97,8 +97,8 @@ constexpr Tile kTiles[] = {
     SPLITK_MMA_TILES(Math::kTf32), SPLITK_FITTED_TILES(Math::kTf32), SPLITK_MMA(Math::kTf32, 32, 24),
     SPLITK_MMA(Math::kTf32x3, 16, 8), SPLITK_MMA(Math::kTf32x3, 32, 32), SPLITK_FITTED_TILES(Math::kTf32x3),
     SPLITK_MMA(Math::kF64, 16, 8), SPLITK_MMA(Math::kF64, 32, 32), SPLITK_FITTED_TILES(Math::kF64),
-    SPLITK_MMA_TILES(Math::kByteF16), SPLITK_MMA(Math::kByteF16, 64, 8), SPLITK_MMA(Math::kByteF16, 64, 16),
-    SPLITK_MMA_TILES(Math::kByteBF16), SPLITK_MMA(Math::kByteBF16, 64, 8), SPLITK_MMA(Math::kByteBF16, 64, 16),
+    SPLITK_MMA_TILES(Math::kByteF16), SPLITK_MMA(Math::kByteF16, 64, 16),
+    SPLITK_MMA_TILES(Math::kByteBF16), SPLITK_MMA(Math::kByteBF16, 64, 16),
     SPLITK_MMA_TILES(Math::kFp8), SPLITK_MMA(Math::kFp8, 64, 16),
     SPLITK_MMA_TILES(Math::kInt8), SPLITK_MMA(Math::kInt8, 64, 16),
 };
