@@ -16,6 +16,9 @@ from direct import (
     I8,
     LAYOUTS,
     TYPES,
+    K,
+    M,
+    N,
     Product,
     cuda,
     device_of,
@@ -177,18 +180,22 @@ def test_repeats_give_the_same_bits(kernel, reduction, batch, m, n, k):
 @needs_gpu
 def test_the_bits_do_not_depend_on_earlier_calls():
     """A launch remembers its plan. A call that differs only in its result's layout must not be given that one."""
-    rng = np.random.default_rng(6)
-    size, different = 1 << 23, 0
-    workspace = cuda().Buffer(size)
-    for m, n in itertools.product((40, 72, 136, 264), (256, 1088, 2304)):
-        a, b = normal(rng, (m, 2048), BF16), normal(rng, (2048, n), BF16)
-        results = []
-        for trans_out in (False, True):
-            product = Product("cuda", a, b, trans_out=trans_out)
-            results.append(product.run(_cpu.plan(product.call, device_of("cuda"), size)))
-            planned = product.memory["out"].read()
-            cuda().launch(product.call, None, workspace.address, size)
-            np.testing.assert_array_equal(product.memory["out"].read(), planned)
-        different += not np.array_equal(*results)
-    if not different:
-        pytest.skip("the layout changed none of these plans")
+    size, k = 1 << 23, 2048
+
+    def slices(m, n, out):
+        a, b = _cpu.Array(BF16, (m, k), (M, K)), _cpu.Array(BF16, (k, n), (K, N))
+        return _cpu.plan(_cpu.Call("gemm", a=a, b=b, out=_cpu.Array(F32, *out)), device_of("cuda"), size).slices
+
+    m, n = next(
+        (m, n)
+        for m, n in itertools.product(range(24, 400, 32), range(256, 4096, 320))
+        if slices(m, n, ((m, n), (M, N))) != slices(m, n, ((n, m), (N, M)))
+    )
+    rng, workspace = np.random.default_rng(6), cuda().Buffer(size)
+    a, b = normal(rng, (m, k), BF16), normal(rng, (k, n), BF16)
+    for trans_out in (False, True):
+        product = Product("cuda", a, b, trans_out=trans_out)
+        product.run(_cpu.plan(product.call, device_of("cuda"), size))
+        planned = product.memory["out"].read()
+        cuda().launch(product.call, None, workspace.address, size)
+        np.testing.assert_array_equal(product.memory["out"].read(), planned)
