@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_splitk as sk
 
@@ -120,3 +121,8 @@ def output_of(*processes):
     for process, (_, errors) in zip(processes, results, strict=True):
         assert process.returncode == 0, errors
     return [output.splitlines()[-1] for output, _ in results]
+
+
+def import_nnx():
+    """Skips the test without Flax NNX, which also fails to import on a JAX that is newer than it knows."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -22,6 +22,7 @@ from helpers import (
     assert_equal,
     assert_reads_in_place,
     count_calls,
+    import_nnx,
     integers,
     lowered_for,
     normal,
@@ -205,7 +206,7 @@ def test_types_without_a_kernel_go_to_xla():
 
 
 def test_flax_layers():
-    linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
+    linen, nnx = pytest.importorskip("flax.linen"), import_nnx()
     x = normal(2, 3, 70)
     layer = linen.DenseGeneral((4, 5), axis=(1, 2), precision="highest", dot_general=dot_general)
     variables = layer.init(jax.random.key(0), x)

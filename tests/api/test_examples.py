@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from helpers import import_nnx
 
 from examples import decode_int8, ensemble, least_squares
 
@@ -24,7 +25,7 @@ def test_least_squares(capsys):
 
 
 def test_train_mlp(capsys):
-    pytest.importorskip("flax")
+    import_nnx()
     pytest.importorskip("optax")
     from examples import train_mlp
 

@@ -15,6 +15,7 @@ from helpers import (
     assert_close,
     assert_equal,
     count_calls,
+    import_nnx,
     integers,
     lowered_for,
     normal,
@@ -188,7 +189,7 @@ def test_equinox_state():
 
 @pytest.fixture
 def nnx():
-    return pytest.importorskip("flax.nnx")
+    return import_nnx()
 
 
 @pytest.mark.parametrize("style", ["function", "module", "method", "inside jit", "around jit", "inside grad"])
