@@ -59,7 +59,7 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
             )
             layout = rng.choice(["NN", "NN", "NT"])
             pairs = [("bf16", "i8"), ("bf16", "f8"), ("f8", "f8"), ("i8", "i8"), ("bf16", "f32"), ("f32", "bf16")]
-            a, b = rng.choice(pairs) if group == "mixed" else ("bf16", "bf16")
+            a, b = rng.choice(pairs if group == "mixed" else [("bf16", "bf16")] * 4 + [("f32", "f32")])
         else:
             multiple = 8 if group == "gradient" else rng.choice([1, 1, 4])
             most = 1024 if group in ("gradient", "uneven") else 200

@@ -11,6 +11,16 @@ namespace splitk {
 
 extern __shared__ __align__(1024) char shared_memory[];
 
+template <class T>
+SPLITK_DEVICE T Read(int offset) {
+  return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+
+template <class T>
+SPLITK_DEVICE void Write(int offset, const T& value) {
+  *reinterpret_cast<T*>(shared_memory + offset) = value;
+}
+
 SPLITK_DEVICE int Lane() { return threadIdx.x % 32; }
 
 // Tells the compiler that the whole warp shares the value.
@@ -93,6 +103,30 @@ struct alignas(16) Quad {
     return {{Add(x.v[0], y.v[0]), Add(x.v[1], y.v[1]), Add(x.v[2], y.v[2]), Add(x.v[3], y.v[3])}};
   }
 };
+
+// Adds `count` terms from left to right, with kAtOnce loads in flight. `load` reads one, and they lie `stride` apart.
+template <int kAtOnce, class T, class Stride, class Load>
+SPLITK_DEVICE auto AddInOrder(const T* first, Stride stride, int count, Load load) {
+  using Term = decltype(load(first));
+  Term sum = {};
+#pragma unroll 1
+  do {
+    Term terms[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (i < count) terms[i] = load(first + i * stride);
+    }
+#pragma unroll
+    for (const Term& term : terms) sum = Add(sum, term);
+    first += kAtOnce * stride;
+  } while ((count -= kAtOnce) > 0);
+  return sum;
+}
+
+template <int kAtOnce, class Term, class Stride>
+SPLITK_DEVICE Term AddInOrder(const Term* first, Stride stride, int count) {
+  return AddInOrder<kAtOnce>(first, stride, count, [](const Term* term) { return *term; });
+}
 
 // Adds a slice's runs, left to right.
 template <class Acc, int kFragments, bool kInRegisters>

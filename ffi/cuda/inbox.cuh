@@ -115,7 +115,7 @@ class Inbox {
         const uint32_t remote = Keep(clustered() && index == first ? barrier() : 0);
         if (early && index == first) ptx::SyncBlock();
         if (remote) ptx::Wait(remote, 0);
-        return Sum(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), terms);
+        return AddInOrder<4>(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), 32, terms);
       };
       if (to_.workspace) {
         Quad<Acc>* const quad = Keep(InWorkspace<Acc>(to_, group, block_.entry, corner.row, corner.col) + Lane());
@@ -156,20 +156,6 @@ class Inbox {
 
   // From the start of shared memory.
   SPLITK_DEVICE int slot(int index) const { return p_.offset + index * sources() * kFragmentBytes; }
-
-  static SPLITK_DEVICE Quad<Acc> Sum(const Quad<Acc>* source, int terms) {
-    constexpr int kAtOnce = 4;
-    Quad<Acc> sum = {};
-#pragma unroll 1
-    for (int left = terms; left > 0; left -= kAtOnce, source += kAtOnce * 32) {
-      Quad<Acc> terms[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) terms[i] = i < left ? source[i * 32] : Quad<Acc>{};
-#pragma unroll
-      for (const Quad<Acc>& term : terms) sum = Add(sum, term);
-    }
-    return sum;
-  }
 
   const InboxParams& p_;
   const Destination& to_;

@@ -97,10 +97,16 @@ WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
   for (Role role : {kA, kB}) {
     const StagedOperand& layout = role == kA ? g.a : g.b;
     params.steps[role] = MapOperand(p, role, layout, true, params.maps[role]);
-    const int boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.paired ? 2 : 1);
-    params.sources[role] = {layout.bytes, static_cast<int16_t>(boxes), layout.k_outer, layout.evict_first};
+    WgmmaSource& source = params.sources[role];
+    source.bytes = layout.bytes;
+    source.box_bytes = layout.box_bytes();
+    source.boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.paired ? 2 : 1);
+    source.line_bytes = layout.line_bytes;
+    source.line_elements = layout.line_bytes / layout.element_bytes;
+    source.element_bytes = layout.element_bytes;
+    source.k_outer = layout.k_outer;
+    source.evict_first = layout.evict_first;
   }
-  params.b_line_bytes = static_cast<int16_t>(g.b.line_bytes);
   params.a_dtype = p.a.dtype;
   return params;
 }

@@ -60,16 +60,17 @@ struct BatchSteps {
   }
 };
 
+// An operand's part of a stage is a series of boxes, which follow each other along its lines.
 struct WgmmaSource {
-  int bytes;
-  int16_t boxes;  // That one block asks for, per stage.
+  uint16_t bytes, box_bytes;
+  uint8_t boxes;  // That one block asks for.
+  uint8_t line_bytes, line_elements, element_bytes;
   bool k_outer, evict_first;
 };
 
 struct WgmmaParams {
   CUtensorMap maps[2];
   WgmmaSource sources[2];
-  int16_t b_line_bytes;
   DType a_dtype;
   Schedule schedule;
   InboxParams inbox;

@@ -8,49 +8,21 @@ namespace {
 
 constexpr int kLoadsInFlight = 8;
 
-SPLITK_DEVICE uint32_t Position(const PartialsParams& p) { return threadIdx.x & ((1 << p.log2_width) - 1); }
-
-// Adds `load(term)` over all terms. Returns whether this thread holds the result.
-template <class Acc, class Load>
-SPLITK_DEVICE bool AddTerms(const PartialsParams& p, bool wanted, Quad<Acc>& sum, Load load) {
-  __shared__ Quad<Acc> stretches[kReduceThreads];
-  const int set = threadIdx.x >> p.log2_width, width = 1 << p.log2_width;
-  const int begin = set * p.terms_per_set, end = wanted ? min(begin + p.terms_per_set, p.terms) : 0;
-  sum = {};
-#pragma unroll 1
-  for (int first = begin; first < end; first += kLoadsInFlight) {
-    Quad<Acc> terms[kLoadsInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i < end) terms[i] = load(first + i);
-    }
-#pragma unroll
-    for (const Quad<Acc>& term : terms) sum = Add(sum, term);
-  }
-  if (width == kReduceThreads) return wanted;
-  stretches[threadIdx.x] = sum;
-  __syncthreads();
-  if (set > 0 || !wanted) return false;
-#pragma unroll 8
-  for (int other = threadIdx.x + width; other < kReduceThreads; other += width) sum = Add(sum, stretches[other]);
-  return true;
-}
-
 // A thread takes four neighbouring columns.
 template <class T>
 __global__ __launch_bounds__(kReduceThreads) void ReducePartials(const __grid_constant__ PartialsParams p) {
   using Acc = AccumulatorOf<T>;
   const Destination& to = p.to;
-  const uint64_t vector = (uint64_t{blockIdx.x} << p.log2_width) + Position(p);
+  const int width = 1 << p.log2_width, set = threadIdx.x >> p.log2_width, begin = set * p.terms_per_set;
+  const uint64_t vector = (uint64_t{blockIdx.x} << p.log2_width) + (threadIdx.x & (width - 1));
   const uint32_t per_row = CeilDiv(to.n, 4);
   const int col = vector % per_row * 4, row = vector / per_row % to.m;
   const uint64_t entry = vector / per_row / to.m;
   const int count = min(4, to.n - col);
   const T* const first = static_cast<const T*>(p.partials.data) + to.batch.Offset(kA, entry) +
-                         row * p.partials.row_stride + col * p.partials.col_stride;
-  Quad<Acc> sum;
-  const bool stores = AddTerms(p, entry < p.entries, sum, [&](int slice) {
-    const T* const from = first + slice * p.partial_stride;
+                         row * p.partials.row_stride + col * p.partials.col_stride + begin * p.partial_stride;
+  const int terms = entry < p.entries ? min(p.terms_per_set, p.terms - begin) : 0;
+  Quad<Acc> sum = AddInOrder<kLoadsInFlight>(first, p.partial_stride, terms, [&](const T* from) {
     Pack<T, 4> values = {};
     if (p.vectorised) {
       values = *reinterpret_cast<const Pack<T, 4>*>(from);
@@ -62,7 +34,15 @@ __global__ __launch_bounds__(kReduceThreads) void ReducePartials(const __grid_co
     }
     return Quad<Acc>{{Acc(values.v[0]), Acc(values.v[1]), Acc(values.v[2]), Acc(values.v[3])}};
   });
-  if (!stores) return;
+
+  __shared__ Quad<Acc> stretches[kReduceThreads];
+  if (width < kReduceThreads) {
+    stretches[threadIdx.x] = sum;
+    __syncthreads();
+  }
+  if (set > 0 || entry >= p.entries) return;
+#pragma unroll 8
+  for (int other = threadIdx.x + width; other < kReduceThreads; other += width) sum = Add(sum, stretches[other]);
   const Writer<Acc> writer(to.epilogue, to.batch, entry);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

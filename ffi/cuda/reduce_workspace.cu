@@ -8,25 +8,6 @@
 namespace splitk {
 namespace {
 
-// Adds `count` terms that lie `stride` quads apart, from left to right. A term is a quad or one element.
-template <int kAtOnce, class Acc, class Term>
-SPLITK_DEVICE Term Sum(const Term* first, uint32_t stride, int count) {
-  constexpr uint64_t kPerQuad = sizeof(Quad<Acc>) / sizeof(Term);
-  Term sum = {};
-#pragma unroll 1
-  do {
-    Term terms[kAtOnce] = {};
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (i < count) terms[i] = first[kPerQuad * i * stride];
-    }
-#pragma unroll
-    for (const Term& term : terms) sum = Add(sum, term);
-    first += kPerQuad * kAtOnce * stride;
-  } while ((count -= kAtOnce) > 0);
-  return sum;
-}
-
 // Adds the quads of each `lanes` neighbouring lanes. A lane gets element Lane() % 4 of the total.
 template <class Acc>
 SPLITK_DEVICE Acc AddAcrossLanes(const Quad<Acc>& q, int lanes) {
@@ -72,7 +53,8 @@ __global__ __launch_bounds__(kWorkspaceThreads,
   const uint32_t group_quads = to.group_fragments * 32;
   const uint64_t index = kTree ? quad + uint64_t{group_quads} * member : quad * 4 + member;
   const Term* const first = Keep(static_cast<const Term*>(to.workspace) + index);
-  const uint32_t stride = Keep(kTree ? group_quads << p.log2_lanes : group_quads);
+  const uint32_t quads_apart = Keep(kTree ? group_quads << p.log2_lanes : group_quads);
+  const uint64_t stride = sizeof(Quad<Acc>) / sizeof(Term) * quads_apart;
   const int terms = kTree ? (p.terms + lanes - 1 - member) >> p.log2_lanes : p.terms;
   const int count = Keep(whole.valid[0] | whole.valid[1] ? terms : 0);
 
@@ -84,9 +66,9 @@ __global__ __launch_bounds__(kWorkspaceThreads,
     if (!mirrored) {
       ptx::WaitForPrimaryGrid();
       if constexpr (kTree) {
-        sum[0] = AddAcrossLanes(Sum<kTreeTermsPerLane, Acc>(first, stride, count), lanes);
+        sum[0] = AddAcrossLanes(AddInOrder<kTreeTermsPerLane>(first, stride, count), lanes);
       } else {
-        sum[0] = Sum<kMaxCluster, Acc>(first, stride, count);
+        sum[0] = AddInOrder<kMaxCluster>(first, stride, count);
       }
     }
     writer(sum);

@@ -1,4 +1,4 @@
-// From int8 and fp8 to the 16-bit floats that tensor cores multiply.
+// From narrow types to the wider ones that tensor cores multiply. All of it is exact.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,10 @@
 #include "ffi/dtype.h"
 
 namespace splitk {
+
+SPLITK_DEVICE float FromBF16Pair(uint32_t pair, int half) {
+  return __uint_as_float(half ? pair & 0xffff0000u : pair << 16);
+}
 
 // Two of a word's bytes as 16-bit floats, which hold every one of them exactly. They are bytes 2 * pair and the next
 // or, with kApart, `pair` and the second after it.

@@ -41,10 +41,9 @@ class Lister {
 
   void ListTiles() {
     if (SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
-    const Math math = MathOf(p_);
     const bool tma = device_.hopper && Mappable(p_, kA) && Mappable(p_, kB);
     for (const Tile& tile : kTiles) {
-      if (tile.math != math) continue;
+      if (tile.math != MathOf(p_, tile.kernel)) continue;
       if (tile.kernel == Kernel::kMma) ListMma(tile);
       if (tile.kernel == Kernel::kWgmma && tma) ListWgmma(tile);
     }
@@ -74,13 +73,15 @@ class Lister {
   }
 
   void ListWgmma(const Tile& tile) {
+    if (tile.math == Math::kSplitBF16 && options_.batch_invariant) return;  // No other tile rounds as it does.
     if (tile.widens() && (!KOuter(p_.a) || KOuter(p_.b))) return;
     if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
     for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
       Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
-      if (Rereads(plan)) continue;
+      const bool too_few_threads = tile.math == Math::kTf32 && tile.cols > 64 * warpgroups;  // To rewrite B.
+      if (Rereads(plan) || too_few_threads) continue;
       ListSplits(plan);
-      plan.paired = tile.cols >= kLeastPairedCols && p_.m > plan.tile_rows && !plan.mirror && !tile.widens();
+      plan.paired = tile.pairs() && p_.m > plan.tile_rows && !plan.mirror;
       if (plan.paired) ListSplits(plan);
     }
   }
@@ -174,10 +175,12 @@ class Lister {
     if (options_.batch_invariant) {
       return options_.slices > 0 ? RunsPerSlice(p_.k, plan.slices, kMaxRunUnits) : InvariantRuns(p_.k) / plan.slices;
     }
-    // Shorter runs are more accurate, and free where the total has registers. A tf32 chain has twice the links.
+    // Shorter runs are more accurate, and free where the total has registers. A tf32 chain has twice the links, which
+    // shows most on the diagonal of a Gram matrix.
     const Tile tile = TileOf(p_, plan);
-    const int units = tile.total_in_registers() ? kMaxRunUnits / 2 : kMaxRunUnits;
-    return RunsPerSlice(p_.k, plan.slices, (tile.math == Math::kTf32 ? units / 2 : units) * plan.k_warps);
+    int units = tile.total_in_registers() ? kMaxRunUnits / 2 : kMaxRunUnits;
+    if (tile.math == Math::kTf32 && (tile.total_in_registers() || plan.mirror)) units /= 2;
+    return RunsPerSlice(p_.k, plan.slices, units * plan.k_warps);
   }
 
   void ListRings(Plan plan, int cluster, int groups, bool workspace) {
@@ -219,7 +222,7 @@ class Lister {
   // A stage is a whole number of the warps' turns along K, and if possible at most `most_bytes` and one of `parts` of a
   // slice.
   int StageDepth(const Plan& plan, int most_bytes, int parts) const {
-    if (plan.kernel == Kernel::kWgmma) return kUnit;
+    if (plan.kernel == Kernel::kWgmma) return TileOf(p_, plan).step_k();
     const int64_t a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * SizeOf(p_.a.dtype);
     const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
     const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;

@@ -35,10 +35,14 @@ class Model {
         plan_(plan),
         g_(geometry),
         c_(costs),
+        tile_(TileOf(problem, plan)),
         blocks_(static_cast<double>(g_.blocks) * plan.slices),
         slice_k_(static_cast<double>(CeilDiv(CeilDiv(p_.k, kUnit), plan.slices)) * kUnit),
         rows_(static_cast<double>(p_.m) / g_.tiles_m),
-        cols_(static_cast<double>(p_.n) / g_.tiles_n) {}
+        cols_(static_cast<double>(p_.n) / g_.tiles_n),
+        a_bytes_(rows_ * g_.a.element_bytes),
+        b_bytes_(cols_ * g_.b.element_bytes * ShareLoadingB()),
+        incongruence_(ByBytes(Incongruence(g_.a), Incongruence(g_.b))) {}
 
   double Gemv() const {
     const double size = SizeOf(p_.a.dtype), warps = blocks_ * kGemvWarps, chip = device_.multiprocessors;
@@ -74,7 +78,7 @@ class Model {
     const auto share = [&](Cycles cycles) {
       return capped(stages * (cycles.busy + cycles.waiting) / kCyclesPerMicrosecond / microseconds, 2);
     };
-    const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * SizeOf(p_.b.dtype);
+    const double megabytes = slice_k_ * (a_bytes_ + b_bytes_) / kMega;
     return {flag(plan_.kernel == Kernel::kWgmma),
             flag(plan_.kernel == Kernel::kFma),
             flag(!tiled),
@@ -115,8 +119,8 @@ class Model {
             size(stages),
             size(std::max(plan_.stages, 1)),
             size(1 + g_.stage_bytes),
-            size(a_bytes),
-            size(b_bytes),
+            size(a_bytes_),
+            size(cols_ * SizeOf(p_.b.dtype)),
             size(g_.tiles_n),
             size(g_.a.element_bytes),
             flag(g_.common_index < 0),
@@ -126,15 +130,16 @@ class Model {
             flag(g_.in_order),
             flag(plan_.stages <= 2),
             flag(stages <= plan_.stages),
-            capped(tiled ? Incongruence() : 0, 1),
+            capped(incongruence_, 1),
             capped(plan_.workspace_bytes / kMega / microseconds, 1),
-            capped(slice_k_ * (a_bytes + b_bytes) / kMega / microseconds * 20, 2),
-            capped(blocks_ * slice_k_ * (a_bytes + b_bytes) / kMega / microseconds / 5, 2),
+            capped(megabytes / microseconds * 20, 2),
+            capped(blocks_ * megabytes / microseconds / 5, 2),
             size(crowd * std::max(plan_.stages, 1) * (1 + g_.stage_bytes)),
             size(g_.tiles_m),
             size(1 + g_.a.line_bytes),
             size(1 + g_.inbox_bytes / 1024.0),
-            size(g_.threads)};
+            size(g_.threads),
+            flag(tile_.rewrites_b())};
   }
 
  private:
@@ -168,30 +173,27 @@ class Model {
   }
 
   // From 0 to 1: how much more work L2 has with the copy engine's bytes, for where they land. See Congruence.
-  double Incongruence() const {
-    const auto of = [](const StagedOperand& operand) {
-      if (operand.swizzled || operand.copy == Copy::kChunks) return 0.0;
-      return (128.0 / Congruence(operand, operand.pitch) - 1) / 7;
-    };
-    const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * g_.b.element_bytes * ShareLoadingB();
-    return (of(g_.a) * a_bytes + of(g_.b) * b_bytes) / (a_bytes + b_bytes);
+  static double Incongruence(const StagedOperand& operand) {
+    if (operand.swizzled || operand.copy == Copy::kChunks) return 0;
+    return (128.0 / Congruence(operand, operand.pitch) - 1) / 7;
   }
+
+  // The mean of a figure for A and one for B.
+  double ByBytes(double a, double b) const { return (a * a_bytes_ + b * b_bytes_) / (a_bytes_ + b_bytes_); }
 
   // The time that `blocks` blocks take in the main loop, when all run at once.
   double Wave(double blocks) const {
     const double alone = ClusterCapacity(device_, plan_.cluster, 1) * plan_.cluster;
     const double sharing = std::max(std::ceil(blocks / device_.multiprocessors), blocks > alone ? 2.0 : 1.0);
-    const double a_bytes = rows_ * g_.a.element_bytes, b_bytes = cols_ * g_.b.element_bytes * ShareLoadingB();
-    const auto by_bytes = [&](double a, double b) { return (a * a_bytes + b * b_bytes) / (a_bytes + b_bytes); };
     const auto shortness = [](const StagedOperand& operand) { return operand.flat ? 0 : 128.0 / operand.line_bytes; };
 
-    const double block_megabytes = slice_k_ * (a_bytes + b_bytes) / kMega;
+    const double block_megabytes = slice_k_ * (a_bytes_ + b_bytes_) / kMega;
     const double distinct = DistinctMegabytes() * blocks / blocks_, crowd = blocks / device_.multiprocessors;
-    const double from_l2 = blocks * slice_k_ * (a_bytes + b_bytes / (1 + plan_.paired)) / kMega;
+    const double from_l2 = blocks * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.paired)) / kMega;
     const double rereads = std::max(0.0, from_l2 / std::max(distinct, 1e-9) - 1);
-    const double overhang = by_bytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
-    const double waste = c_[kShortLines] * by_bytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
-                                                    g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
+    const double overhang = ByBytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
+    const double waste = c_[kShortLines] * ByBytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
+                                                   g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
                          c_[kOverhang] * overhang + (plan_.cluster > 2) * c_[kClustered] +
                          (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
 
@@ -199,18 +201,18 @@ class Model {
     const auto time = [&](Cycles cycles) {
       return stages * (sharing * cycles.busy + cycles.waiting) / kCyclesPerMicrosecond;
     };
-    // wgmma holds on to a stage until the next one has started.
-    const double in_flight = std::max(1, plan_.stages - (plan_.kernel == Kernel::kWgmma ? 2 : 1));
+    // wgmma holds on to a stage that it reads in place until the next one has started.
+    const bool holds_on = plan_.kernel == Kernel::kWgmma && tile_.math != Math::kTf32;
+    const double in_flight = std::max(1, plan_.stages - (holds_on ? 2 : 1));
     const double memory = std::hypot(distinct * MemoryCost() * (1 + waste),
-                                     from_l2 * c_[kL2Share] * (1 + c_[kIncongruent] * Incongruence()));
+                                     from_l2 * c_[kL2Share] * (1 + c_[kIncongruent] * incongruence_));
     const double math = time(Computing());
     // A deep ring lets some blocks run ahead, and those left behind need time to catch up.
     const double lap = std::min(1.0, plan_.stages / stages);
-    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * (1 + c_[kIncongruent] * Incongruence()),
+    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * (1 + c_[kIncongruent] * incongruence_),
                   sharing * block_megabytes * c_[kPort],
                   std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip], time(Loading()), math}) +
-           lap * (memory * c_[kLapMemory] +
-                  math * c_[plan_.kernel == Kernel::kWgmma && g_.a.element_bytes == 2 ? kLapWgmma : kLapStaged]) +
+           lap * (memory * c_[kLapMemory] + math * c_[holds_on && g_.a.element_bytes == 2 ? kLapWgmma : kLapStaged]) +
            blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];
   }
 
@@ -233,11 +235,18 @@ class Model {
 
   Cycles Computing() const {
     const double steps = plan_.stage_k / 16.0;
-    const Tile tile = TileOf(p_, plan_);
+    if (tile_.rewrites_b()) {
+      // Shared memory has the stage written and read, and B's buffer written and then read by each warpgroup.
+      const double warpgroups = plan_.tile_rows / tile_.rows;
+      const double lines = (2 * g_.stage_bytes + (1 + warpgroups) * g_.buffer_bytes / 2) / kSwizzledLine;
+      if (tile_.math == Math::kSplitBF16)
+        return {lines * c_[kRewriteLine], c_[kSplitLatency] + tile_.cols * c_[kSplitColumn]};
+      return {lines * c_[kRewriteLine] + warpgroups * steps * c_[kRewriteStep], c_[kRewriteLatency]};
+    }
     if (plan_.kernel == Kernel::kWgmma) {
       const double each = std::hypot(plan_.tile_cols * c_[kWgmmaColumn], c_[kWgmmaStep]);
-      if (!tile.widens()) return {steps * each * plan_.tile_rows / tile.rows, steps * c_[kWgmmaLatency]};
-      return {steps * std::hypot(each, c_[kWidenWgmma]) * plan_.tile_rows / tile.rows, steps * c_[kWidenLatency]};
+      if (!tile_.widens()) return {steps * each * plan_.tile_rows / tile_.rows, steps * c_[kWgmmaLatency]};
+      return {steps * std::hypot(each, c_[kWidenWgmma]) * plan_.tile_rows / tile_.rows, steps * c_[kWidenLatency]};
     }
     if (plan_.kernel == Kernel::kFma) {
       const bool packed = g_.a.k_outer && g_.a.aligned && g_.b.k_outer && g_.b.aligned;
@@ -245,7 +254,7 @@ class Model {
           1.0 * plan_.stage_k * FmaThreads(plan_.tile_rows) * FmaThreads(plan_.tile_cols) / (kMathWarps * 32);
       const double each =
           (packed ? c_[kFmaPacked] : c_[kFmaScalar] * std::max(2, (g_.a.conflicts + g_.b.conflicts) / 2) / 2) +
-          (tile.math == Math::kF64) * c_[kFmaDouble];
+          (tile_.math == Math::kF64) * c_[kFmaDouble];
       return {turns * each, c_[kFmaStage]};
     }
 
@@ -256,36 +265,36 @@ class Model {
       return rows / 16.0 * LoadsOf(o) * cycles_per_load * c_[kSharedLoad];
     };
     const auto issue = [&](const StagedOperand& o, int rows) {
-      const double convert = tile.math == Math::kTf32x3 ? c_[kSplit]
-                             : tile.math == Math::kTf32
+      const double convert = tile_.math == Math::kTf32x3 ? c_[kSplit]
+                             : tile_.math == Math::kTf32
                                  ? c_[kRound]
-                                 : (o.element_bytes == 1 && tile.math != Math::kInt8) * c_[kWiden];
+                                 : (o.element_bytes == 1 && tile_.math != Math::kInt8) * c_[kWiden];
       return rows / 16.0 * (LoadsOf(o) * c_[kLoadIssue] + convert);
     };
-    const Cost mma = tile.math == Math::kTf32     ? kMmaTf32
-                     : tile.math == Math::kTf32x3 ? kMmaTf32x3
-                     : tile.math == Math::kF64    ? kMmaDouble
-                                                  : kMmaHalf;
+    const Cost mma = tile_.math == Math::kTf32     ? kMmaTf32
+                     : tile_.math == Math::kTf32x3 ? kMmaTf32x3
+                     : tile_.math == Math::kF64    ? kMmaDouble
+                                                   : kMmaHalf;
     const int warps = g_.threads / 32 - kLoadWarps;
-    const double overheads = 16.0 / tile.step_k();
-    const double computed = tile.math == Math::kF64 && plan_.mirror && g_.tiles_m * g_.tiles_n == 1 ? c_[kTriangle] : 1;
-    const double scheduler = computed * tile.rows * tile.cols / 128.0 * c_[mma] + issue(g_.a, tile.rows) +
-                             issue(g_.b, tile.cols) + overheads * c_[kStepIssue];
+    const double overheads = 16.0 / tile_.step_k();
+    const double computed =
+        tile_.math == Math::kF64 && plan_.mirror && g_.tiles_m * g_.tiles_n == 1 ? c_[kTriangle] : 1;
+    const double scheduler = computed * tile_.rows * tile_.cols / 128.0 * c_[mma] + issue(g_.a, tile_.rows) +
+                             issue(g_.b, tile_.cols) + overheads * c_[kStepIssue];
     const double busy =
-        std::hypot(warps * (shared(g_.a, tile.rows) + shared(g_.b, tile.cols)), CeilDiv(warps, 4) * scheduler);
+        std::hypot(warps * (shared(g_.a, tile_.rows) + shared(g_.b, tile_.cols)), CeilDiv(warps, 4) * scheduler);
     const double latency = c_[kStepLatency] + (g_.common_index < 0) * c_[kBranches];
     return {steps / plan_.k_warps * busy, steps / plan_.k_warps * overheads * latency + c_[kStageLatency]};
   }
 
   // What a block does before and after its main loop.
   double Ends() const {
-    const Tile tile = TileOf(p_, plan_);
     const Cycles computing = Computing();
     double time = c_[plan_.kernel == Kernel::kWgmma ? kStartWgmma : kStartStaged] +
                   (c_[kFirstLoad] * Loading().waiting + c_[kLastMath] * (computing.busy + computing.waiting)) /
                       kCyclesPerMicrosecond;
     const double megabytes = 1.0 * plan_.tile_rows * plan_.tile_cols * SizeOf(p_.accumulator()) / kMega;
-    if (!tile.total_in_registers()) time += (plan_.runs - 1) * megabytes * plan_.k_warps * c_[kLocalTotal];
+    if (!tile_.total_in_registers()) time += (plan_.runs - 1) * megabytes * plan_.k_warps * c_[kLocalTotal];
     time += megabytes / plan_.cluster *
             c_[plan_.workspace                   ? kDump
                : p_.epilogue.out.row_stride <= 1 ? kOutputDown
@@ -307,8 +316,11 @@ class Model {
   const Plan& plan_;
   const Geometry& g_;
   const Costs& c_;
+  const Tile tile_;
   const double blocks_, slice_k_;
-  const double rows_, cols_;  // Of an average tile, without what hangs over the edge.
+  const double rows_, cols_;        // Of an average tile, without what hangs over the edge.
+  const double a_bytes_, b_bytes_;  // That it loads for each k.
+  const double incongruence_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ constexpr int kLargestSeparateInbox = 36 * 1024;
 bool Triangular(const Plan& plan) { return plan.mirror && plan.tile_rows == plan.tile_cols; }
 
 void PlaceInbox(const Plan& plan, Geometry& g) {
-  const int ring_end = kBarrierBytes + plan.stages * g.stage_bytes;
+  const int ring_end = kBarrierBytes + plan.stages * g.stage_bytes + g.buffer_bytes;
   g.inbox_overlaps = g.inbox_bytes > kLargestSeparateInbox;
   g.inbox_offset = g.inbox_overlaps ? kBarrierBytes : ring_end;
   g.shared_bytes = std::max(ring_end, g.inbox_offset + g.inbox_bytes);
@@ -67,10 +67,11 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   const int a_rows = one_part ? std::max(plan.tile_rows, plan.tile_cols) : plan.tile_rows;
   if (plan.kernel == Kernel::kWgmma) {
     g.threads = kLoadThreads + plan.tile_rows / plan.warp_rows * 128;
-    g.a = Boxed(problem, kA, plan.tile_rows);
-    g.b = Boxed(problem, kB, plan.tile_cols);
+    g.a = Boxed(problem, plan, kA, plan.tile_rows);
+    g.b = Boxed(problem, plan, kB, plan.tile_cols);
     if (plan.paired && !g.b.k_outer) g.b.box_lines /= 2;
-    g.interleaved = g.a.element_bytes == 1;
+    g.interleaved = g.a.element_bytes != 2;
+    if (TileOf(problem, plan).rewrites_b()) g.buffer_bytes = 2 * plan.tile_cols * plan.stage_k * sizeof(float);
   } else {
     const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
     g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
@@ -78,7 +79,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     g.b = Staged(problem, plan, kB, plan.tile_cols);
     g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
                     (g.a.format.reading == Reading::kOuterMatrices && g.a.element_bytes == 1);
-    if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem), g.a.format, g.b.format);
+    if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem, plan.kernel), g.a.format, g.b.format);
   }
   if (g.a.swizzled || g.b.swizzled) {
     // The pattern repeats every eight lines, and is tied to the address.
@@ -119,7 +120,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
 
 void FitStages(const Problem& problem, int shared_bytes, int most_stages, Plan& plan, Geometry& g) {
   const int64_t slice_k = CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit;
-  const int room = shared_bytes - kBarrierBytes - (g.inbox_overlaps ? 0 : g.inbox_bytes);
+  const int room = shared_bytes - kBarrierBytes - g.buffer_bytes - (g.inbox_overlaps ? 0 : g.inbox_bytes);
   const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), most_stages});
   plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
   PlaceInbox(plan, g);

@@ -1,7 +1,7 @@
 // The grid and the shared memory of a GPU plan. The planner checks and costs this, and the launch passes it on.
 //
 // A block's shared memory is
-//   barriers | stage 0 | stage 1 | ... | inbox
+//   barriers | stage 0 | stage 1 | ... | buffers | inbox
 // Each stage holds `stage_k` of K for A's rows and then B's. The inbox collects the block's sums, from its own warps
 // and from the rest of its cluster. A large inbox lies over the stages instead, at the price of one more barrier.
 #pragma once
@@ -28,6 +28,7 @@ struct Geometry {
   int threads = 0;
   StagedOperand a, b;
   int stage_bytes = 0;
+  int buffer_bytes = 0;      // For B, where the tile rewrites it.
   bool in_order = false;     // The first stages start one after another.
   bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
   int common_index = -1;     // Of the operands' formats.

@@ -165,14 +165,14 @@ StagedOperand InMemory(const Problem& problem, Role role) {
   return operand;
 }
 
-StagedOperand Boxed(const Problem& problem, Role role, int tile) {
+StagedOperand Boxed(const Problem& problem, const Plan& plan, Role role, int tile) {
   StagedOperand operand = InMemory(problem, role);
   const int size = operand.element_bytes;
-  operand.pitch = operand.line_bytes = operand.k_outer ? std::min(tile * size, kSwizzledLine) : kUnit * size;
-  operand.bytes = tile * kUnit * size;
+  operand.pitch = operand.line_bytes = std::min((operand.k_outer ? tile : plan.stage_k) * size, kSwizzledLine);
+  operand.bytes = tile * plan.stage_k * size;
   operand.copy = Copy::kBoxes;
   operand.swizzled = true;
-  operand.box_lines = operand.k_outer ? kUnit : tile;
+  operand.box_lines = operand.k_outer ? plan.stage_k : tile;
   return operand;
 }
 

@@ -74,7 +74,7 @@ bool Mappable(const Problem& problem, Role role);
 StagedOperand InMemory(const Problem& problem, Role role);
 
 // For the wgmma kernel: TMA writes lines of at most 128 bytes, swizzled.
-StagedOperand Boxed(const Problem& problem, Role role, int tile);
+StagedOperand Boxed(const Problem& problem, const Plan& plan, Role role, int tile);
 
 // For the mma and fma kernels.
 StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile);

@@ -8,11 +8,12 @@
 namespace splitk {
 
 // What a kernel computes in. An 8-bit operand, whose format is chosen at run time, is always on the kernel's rows.
-// A bf16 operand beside an f32 one is widened as it is read.
-enum class Math : uint8_t { kF16, kBF16, kTf32, kTf32x3, kF64, kByteF16, kByteBF16, kFp8, kInt8 };
+// A bf16 operand beside an f32 one is widened as it is read, except on the rows of wgmma, where the f32 one is split.
+enum class Math : uint8_t { kF16, kBF16, kTf32, kTf32x3, kF64, kByteF16, kByteBF16, kFp8, kInt8, kSplitBF16 };
 
 constexpr const char* NameOf(Math math) {
-  constexpr const char* kNames[] = {"f16", "bf16", "tf32", "tf32x3", "f64", "byte_f16", "byte_bf16", "fp8", "int8"};
+  constexpr const char* kNames[] = {"f16",      "bf16",      "tf32", "tf32x3", "f64",
+                                    "byte_f16", "byte_bf16", "fp8",  "int8",   "split_bf16"};
   return kNames[static_cast<int>(math)];
 }
 
@@ -25,7 +26,10 @@ constexpr Math MathOf(DType a, DType b, bool highest) {
   return bf16 ? Math::kByteBF16 : Math::kByteF16;
 }
 
-inline Math MathOf(const Problem& problem) { return MathOf(problem.a.dtype, problem.b.dtype, problem.highest); }
+inline Math MathOf(const Problem& problem, Kernel kernel) {
+  const Math math = MathOf(problem.a.dtype, problem.b.dtype, problem.highest);
+  return kernel == Kernel::kWgmma && math == Math::kTf32 && problem.a.dtype == DType::kBF16 ? Math::kSplitBF16 : math;
+}
 
 // Tensor cores work on fragments of 16 x 8 sums.
 constexpr int kFragmentRows = 16;
@@ -49,21 +53,34 @@ struct Tile {
   int rows, cols;
 
   constexpr int accumulator_registers() const {
-    return rows * cols / (kernel == Kernel::kWgmma ? 128 : 32) * (math == Math::kF64 ? 2 : 1);
+    return rows * cols / (kernel == Kernel::kWgmma ? 128 : 32) *
+           (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
   }
 
   constexpr bool widens() const { return math == Math::kByteF16 || math == Math::kByteBF16; }
+
+  // Whether B is converted into two buffers of its own before it is multiplied.
+  constexpr bool rewrites_b() const {
+    return kernel == Kernel::kWgmma && (math == Math::kTf32 || math == Math::kSplitBF16);
+  }
+
+  // Whether two blocks can share their loads of B.
+  constexpr bool pairs() const {
+    return kernel == Kernel::kWgmma && cols >= kLeastPairedCols && !widens() && !rewrites_b();
+  }
 
   // Whether a wgmma tile has the registers to apply an epilogue by itself.
   constexpr bool fuses_epilogue() const { return cols <= 16; }
 
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
   constexpr bool total_in_registers() const {
-    return accumulator_registers() <= (kernel != Kernel::kWgmma ? 32 : widens() ? 16 : 64);
+    return accumulator_registers() <= (kernel != Kernel::kWgmma || rewrites_b() ? 32 : widens() ? 16 : 64);
   }
 
-  // How much of K an mma warp takes at a time. A small tile takes more, to spread its branches and latencies.
+  // How much of K is taken at a time, which for wgmma is a stage. A small tile takes more, to spread its branches and
+  // latencies.
   constexpr int step_k() const {
+    if (kernel == Kernel::kWgmma) return math == Math::kTf32 && cols > 32 ? 32 : 64;
     const int fragments = rows * cols / (kFragmentRows * kFragmentCols);
     if (math == Math::kTf32 || math == Math::kTf32x3 || math == Math::kF64) return fragments <= 2 ? 32 : 16;
     return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
@@ -73,6 +90,8 @@ struct Tile {
   // of the reduce kernel.
   constexpr int registers() const {
     const int sums = accumulator_registers();
+    if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
+    if (rewrites_b()) return sums <= 4 ? 128 : 144;
     if (kernel == Kernel::kWgmma && widens()) return sums <= 16 ? 128 : sums <= 32 ? 144 : 168;
     if (kernel == Kernel::kWgmma) return sums <= 16 ? 64 : sums <= 32 ? 80 : sums <= 64 ? 144 : 168;
     return sums <= 8 ? 80 : math == Math::kTf32x3 || math == Math::kF64 ? 168 : 144;
@@ -80,18 +99,20 @@ struct Tile {
 };
 
 // clang-format off
-#define SPLITK_WGMMA_TILES(math)                                                                          \
-  {Kernel::kWgmma, math, 64, 8}, {Kernel::kWgmma, math, 64, 16}, {Kernel::kWgmma, math, 64, 32},          \
-  {Kernel::kWgmma, math, 64, 64}, {Kernel::kWgmma, math, 64, 128}
+#define SPLITK_WGMMA(math, cols) {Kernel::kWgmma, math, 64, cols}
+#define SPLITK_WGMMA_TILES(math) \
+  SPLITK_WGMMA(math, 8), SPLITK_WGMMA(math, 16), SPLITK_WGMMA(math, 32), SPLITK_WGMMA(math, 64)
 #define SPLITK_MMA(math, rows, cols) {Kernel::kMma, math, rows, cols}
 #define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 64, 32)
 #define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 48, 40), SPLITK_MMA(math, 32, 56)
 
 constexpr Tile kTiles[] = {
-    SPLITK_WGMMA_TILES(Math::kF16), {Kernel::kWgmma, Math::kF16, 64, 256},
-    SPLITK_WGMMA_TILES(Math::kBF16), {Kernel::kWgmma, Math::kBF16, 64, 256},
-    SPLITK_WGMMA_TILES(Math::kByteF16),
-    SPLITK_WGMMA_TILES(Math::kByteBF16),
+    SPLITK_WGMMA_TILES(Math::kF16), SPLITK_WGMMA(Math::kF16, 128), SPLITK_WGMMA(Math::kF16, 256),
+    SPLITK_WGMMA_TILES(Math::kBF16), SPLITK_WGMMA(Math::kBF16, 128), SPLITK_WGMMA(Math::kBF16, 256),
+    SPLITK_WGMMA_TILES(Math::kTf32), SPLITK_WGMMA(Math::kTf32, 128),
+    SPLITK_WGMMA_TILES(Math::kSplitBF16),
+    SPLITK_WGMMA_TILES(Math::kByteF16), SPLITK_WGMMA(Math::kByteF16, 128),
+    SPLITK_WGMMA_TILES(Math::kByteBF16), SPLITK_WGMMA(Math::kByteBF16, 128),
     SPLITK_MMA_TILES(Math::kF16), SPLITK_FITTED_TILES(Math::kF16), SPLITK_MMA(Math::kF16, 32, 40),
     SPLITK_MMA_TILES(Math::kBF16), SPLITK_FITTED_TILES(Math::kBF16), SPLITK_MMA(Math::kBF16, 32, 40),
     SPLITK_MMA_TILES(Math::kTf32), SPLITK_FITTED_TILES(Math::kTf32), SPLITK_MMA(Math::kTf32, 32, 24),
@@ -104,6 +125,7 @@ constexpr Tile kTiles[] = {
 };
 // clang-format on
 
+#undef SPLITK_WGMMA
 #undef SPLITK_WGMMA_TILES
 #undef SPLITK_MMA
 #undef SPLITK_MMA_TILES
@@ -112,7 +134,7 @@ constexpr Tile kTiles[] = {
 constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
 
 inline Tile TileOf(const Problem& problem, const Plan& plan) {
-  return {plan.kernel, MathOf(problem), plan.warp_rows, plan.warp_cols};
+  return {plan.kernel, MathOf(problem, plan.kernel), plan.warp_rows, plan.warp_cols};
 }
 
 }  // namespace splitk

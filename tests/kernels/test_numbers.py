@@ -102,6 +102,22 @@ def test_highest_precision_keeps_the_range_of_f32(back_end):
         np.testing.assert_allclose(product.run(plan), expected, rtol=5e-7, atol=least, err_msg=repr(plan))
 
 
+@pytest.mark.parametrize("other", [F32, BF16])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_default_precision_keeps_the_special_values_of_f32(back_end, layout, other):
+    """3.4e38 would round to Inf in bf16."""
+    rows = np.float32([np.inf, -np.inf, np.nan, 3.4e38, 1.2345678, -1.999, 1, 0])
+    cols = np.float32([1, -0.5, 0, 3, 2.0**-100, np.inf, -np.inf, np.nan])
+    a, b = np.zeros((8, 3000), np.float32), np.zeros((3000, 8), dtype_of(other))
+    a[:, 1234], b[1234] = rows, cols
+    with np.errstate(all="ignore"):
+        expected = np.outer(rows, cols)
+    product = Product(back_end, a, b, layout)
+    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, reduction_of(plan))):
+        np.testing.assert_allclose(product.run(plan), expected, rtol=2.0**-11, err_msg=repr(plan))
+
+
 @pytest.mark.parametrize(("dtype", "highest"), [(BF16, False), (F32, False), (F32, True), (F64, False)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("back_end", BACK_ENDS)
@@ -126,7 +142,7 @@ def test_nan_and_inf_stay_in_their_rows(back_end, layout, dtype, highest):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_gram_matrices_are_exactly_symmetric(back_end, layout, dtype, highest):
     rng = np.random.default_rng(3)
-    for m in (3, 37, 200):
+    for m in (3, 8, 24, 37, 64, 200):
         product = Product(back_end, normal(rng, (m, 3000), dtype), None, layout, highest=highest)
         for plan in each_tile(product.candidates()):
             result = product.run(plan)

@@ -27,6 +27,7 @@ OPERANDS = {
     "f16": [(F16, F16)],
     "bf16": [(BF16, BF16)],
     "tf32": [(F32, F32), (BF16, F32), (F32, BF16)],
+    "split_bf16": [(BF16, F32)],
     "tf32x3": [(F32, F32), (BF16, F32)],
     "f64": [(F64, F64)],
     "byte_f16": [(I8, F16), (E4M3, F16), (E5M2, F16)],
@@ -52,6 +53,8 @@ def test_tile(kernel, math, rows, cols):
         ]
     for m, n, k in sizes:
         for a_type, b_type in OPERANDS[math]:
+            if (kernel, math, a_type) == ("wgmma", "tf32", BF16):
+                continue  # That is split_bf16.
             a, b = integers(rng, (m, k), a_type), integers(rng, (k, n), b_type)
             for i, layout in enumerate(LAYOUTS):
                 if kernel == "wgmma" and math.startswith("byte") and layout != "TT":

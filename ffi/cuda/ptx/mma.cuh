@@ -61,6 +61,13 @@ SPLITK_DEVICE float RoundToTf32(float value) {
   return __uint_as_float(rounded);
 }
 
+// Towards zero, with `first` in the low half. NaN stays NaN.
+SPLITK_DEVICE uint32_t TruncateToBF16Pair(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 // x * y + z on pairs of 16-bit floats.
 template <bool kBF16>
 SPLITK_DEVICE uint32_t FmaPairs(uint32_t x, uint32_t y, uint32_t z) {

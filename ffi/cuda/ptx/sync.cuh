@@ -83,7 +83,10 @@ SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
 // __syncthreads for warps that reach it at different places in the code.
 SPLITK_DEVICE void SyncBlock() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
-// A handover from one warp to another, on a named barrier from 2 up.
+// The same for the computing warps alone.
+SPLITK_DEVICE void SyncMathWarps(int threads) { asm volatile("barrier.sync.aligned 5, %0;" ::"r"(threads) : "memory"); }
+
+// A handover from one warp to another, on a named barrier from 2 to 4.
 SPLITK_DEVICE void PassBaton(int id) { asm volatile("barrier.arrive %0, 64;" ::"r"(id) : "memory"); }
 SPLITK_DEVICE void WaitForBaton(int id) { asm volatile("barrier.sync %0, 64;" ::"r"(id) : "memory"); }
 

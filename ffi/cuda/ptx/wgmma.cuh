@@ -16,6 +16,9 @@ SPLITK_DEVICE uint64_t MatrixDescriptor(uint32_t address, uint32_t line_bytes, u
   return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | uint64_t{eight_lines >> 4 | swizzle << 30} << 32;
 }
 
+// Shows this thread's stores in shared memory to the wgmma instructions that follow a barrier.
+SPLITK_DEVICE void FenceForWgmma() { SPLITK_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+
 SPLITK_DEVICE void WgmmaFence() { SPLITK_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 SPLITK_DEVICE void WgmmaCommit() { SPLITK_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
@@ -37,6 +40,8 @@ SPLITK_DEVICE void Pin(uint32_t (&a)[kSteps][4]) {
   for (int i = 0; i < kSteps * 4; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }
 
+enum class Input : uint8_t { kF16, kBF16, kTf32 };
+
 // clang-format off
 #define SPLITK_LIST_1 "%0, %1, %2, %3"
 #define SPLITK_LIST_2 SPLITK_LIST_1 ", %4, %5, %6, %7"
@@ -57,43 +62,45 @@ SPLITK_DEVICE void Pin(uint32_t (&a)[kSteps][4]) {
 #define SPLITK_BIND_8(i) SPLITK_BIND_4(i), SPLITK_BIND_4(i + 4)
 #define SPLITK_BIND_16(i) SPLITK_BIND_8(i), SPLITK_BIND_8(i + 8)
 #define SPLITK_BIND_32(i) SPLITK_BIND_16(i), SPLITK_BIND_16(i + 16)
-#define SPLITK_WGMMA_TYPED(type, fragments, n, descriptors, transposes)                             \
-  SPLITK_HOPPER_ASM("{ .reg .pred add; setp.eq.u32 add, 0, 0;"                                      \
-                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type               \
-                    "  {" SPLITK_LIST_##fragments "}, " descriptors ", add, 1, 1, " transposes "; }" \
-                    : SPLITK_BIND_##fragments(0)                                                    \
-                    : "l"(a), "l"(b), "n"(int{kAOuter}), "n"(int{kBOuter}))
-#define SPLITK_WGMMA(fragments, ...)                                                                \
-  if constexpr (kFragments == fragments && kBF16) { SPLITK_WGMMA_TYPED("bf16", fragments, __VA_ARGS__); } \
-  if constexpr (kFragments == fragments && !kBF16) { SPLITK_WGMMA_TYPED("f16", fragments, __VA_ARGS__); }
+#define SPLITK_WGMMA(input, k_and_types, fragments, n, operands, ...)                       \
+  if constexpr (kInput == Input::input && kFragments == fragments) {                        \
+    SPLITK_HOPPER_ASM("{ .reg .pred add; setp.eq.u32 add, 0, 0;"                            \
+                      "  wgmma.mma_async.sync.aligned.m64n" #n k_and_types                  \
+                      "  {" SPLITK_LIST_##fragments "}, " operands "; }"                    \
+                      : SPLITK_BIND_##fragments(0) : __VA_ARGS__);                          \
+  }
+#define SPLITK_WGMMA_HALVES(...) \
+  SPLITK_WGMMA(kF16, "k16.f32.f16.f16", __VA_ARGS__) SPLITK_WGMMA(kBF16, "k16.f32.bf16.bf16", __VA_ARGS__)
+#define SPLITK_FROM_SHARED(fragments, n, descriptors, transposes)                           \
+  SPLITK_WGMMA_HALVES(fragments, n, descriptors ", add, 1, 1, " transposes,                 \
+                      "l"(a), "l"(b), "n"(int{kAOuter}), "n"(int{kBOuter}))
+#define SPLITK_A_AND_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+#define SPLITK_FROM_REGISTERS(fragments, n, operands)                                       \
+  SPLITK_WGMMA_HALVES(fragments, n, operands ", add, 1, 1, 0", SPLITK_A_AND_B)              \
+  SPLITK_WGMMA(kTf32, "k8.f32.tf32.tf32", fragments, n, operands ", add, 1, 1", SPLITK_A_AND_B)
 
 // d += a * b for 64 rows, 8 * kFragments columns and 16 along K. An operand is "outer" when K is its strided axis.
-template <bool kBF16, bool kAOuter, bool kBOuter, int kFragments>
+template <Input kInput, bool kAOuter, bool kBOuter, int kFragments>
 SPLITK_DEVICE void Wgmma(float (&d)[kFragments][4], uint64_t a, uint64_t b) {
-  SPLITK_WGMMA(1, 8, "%4, %5", "%6, %7")
-  SPLITK_WGMMA(2, 16, "%8, %9", "%10, %11")
-  SPLITK_WGMMA(4, 32, "%16, %17", "%18, %19")
-  SPLITK_WGMMA(8, 64, "%32, %33", "%34, %35")
-  SPLITK_WGMMA(16, 128, "%64, %65", "%66, %67")
-  SPLITK_WGMMA(32, 256, "%128, %129", "%130, %131")
+  static_assert(kInput != Input::kTf32);
+  SPLITK_FROM_SHARED(1, 8, "%4, %5", "%6, %7")
+  SPLITK_FROM_SHARED(2, 16, "%8, %9", "%10, %11")
+  SPLITK_FROM_SHARED(4, 32, "%16, %17", "%18, %19")
+  SPLITK_FROM_SHARED(8, 64, "%32, %33", "%34, %35")
+  SPLITK_FROM_SHARED(16, 128, "%64, %65", "%66, %67")
+  SPLITK_FROM_SHARED(32, 256, "%128, %129", "%130, %131")
 }
 
-#undef SPLITK_WGMMA_TYPED
-#define SPLITK_WGMMA_TYPED(type, fragments, n, operands)                              \
-  SPLITK_HOPPER_ASM("{ .reg .pred add; setp.eq.u32 add, 0, 0;"                        \
-                    "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                    "  {" SPLITK_LIST_##fragments "}, " operands ", add, 1, 1, 0; }"  \
-                    : SPLITK_BIND_##fragments(0)                                      \
-                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-
-// The same with each warp's rows of `a` in registers, as mma.sync takes them, and with K innermost in `b`.
-template <bool kBF16, int kFragments>
+// The same with each warp's rows of `a` in registers, as mma.sync takes them, and with K innermost in `b`. tf32 is 8
+// along K.
+template <Input kInput, int kFragments>
 SPLITK_DEVICE void WgmmaFromRegisters(float (&d)[kFragments][4], const uint32_t (&a)[4], uint64_t b) {
-  SPLITK_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
-  SPLITK_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
-  SPLITK_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
-  SPLITK_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
-  SPLITK_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
+  static_assert(kFragments <= 16);
+  SPLITK_FROM_REGISTERS(1, 8, "{%4, %5, %6, %7}, %8")
+  SPLITK_FROM_REGISTERS(2, 16, "{%8, %9, %10, %11}, %12")
+  SPLITK_FROM_REGISTERS(4, 32, "{%16, %17, %18, %19}, %20")
+  SPLITK_FROM_REGISTERS(8, 64, "{%32, %33, %34, %35}, %36")
+  SPLITK_FROM_REGISTERS(16, 128, "{%64, %65, %66, %67}, %68")
 }
 // clang-format on
 

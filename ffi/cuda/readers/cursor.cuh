@@ -21,11 +21,6 @@ struct Fixed {
   static constexpr Reading reading = kReading;
 };
 
-template <class T>
-SPLITK_DEVICE T Read(int offset) {
-  return *reinterpret_cast<const T*>(shared_memory + offset);
-}
-
 // A lane's place in one operand.
 class Cursor {
  protected:

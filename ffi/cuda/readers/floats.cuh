@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ffi/cuda/readers/halves.cuh"
+#include "ffi/cuda/widen.cuh"
 
 namespace splitk {
 
@@ -32,8 +33,7 @@ class FloatReader : HalfReader<kRole> {
       uint32_t bits[kDepth][kStrips][2];
       HalfReader<kRole>::Load(format, bits, stage, k);
       for_each([&](int d, int s, int pair, int) {
-        r[d][s][2 * pair] = __uint_as_float(bits[d][s][pair] << 16);
-        r[d][s][2 * pair + 1] = __uint_as_float(bits[d][s][pair] & 0xffff0000u);
+        for (int i = 0; i < 2; ++i) r[d][s][2 * pair + i] = FromBF16Pair(bits[d][s][pair], i);
       });
     } else if (kStrips > 1 && format.reading == Reading::kRowPairs) {
       for_each([&](int d, int s, int pair, int dk) {
