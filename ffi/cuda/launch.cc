@@ -42,9 +42,15 @@ void Start(const void* kernel, const Grid& grid, const Params& params, const Dev
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{
+  cudaLaunchConfig_t config{
       dim3(grid.x, grid.y), dim3(grid.threads),         static_cast<size_t>(grid.shared_bytes), stream,
       &attribute,           clustered || grid.dependent};
+  // Some chips put two clusters on the same multiprocessors while others stay idle. Asking for over half of the shared
+  // memory prevents that.
+  if (const int over_half = device.shared_bytes / 2 + 1; clustered && grid.shared_bytes < over_half) {
+    config.dynamicSmemBytes = over_half;
+    if (!HoldsClusters(kernel, config, grid.cluster_x * grid.cluster_y)) config.dynamicSmemBytes = grid.shared_bytes;
+  }
   void* arguments[] = {const_cast<Params*>(&params)};
   Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "ffi/cuda/kernels.h"
 #include "ffi/reject.h"
@@ -57,6 +58,13 @@ Device CurrentDevice() {
   const int ordinal = CurrentOrdinal();
   const auto found = known.find(ordinal);
   return found != known.end() ? found->second : known[ordinal] = DescribeDevice(ordinal);
+}
+
+bool HoldsClusters(const void* kernel, const cudaLaunchConfig_t& launch, int cluster_blocks) {
+  thread_local std::map<std::pair<int, int>, int> known;
+  int& clusters = known[{CurrentOrdinal(), cluster_blocks}];
+  if (clusters == 0) Check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch), "counting clusters");
+  return int64_t{launch.gridDim.x} * launch.gridDim.y <= int64_t{clusters} * cluster_blocks;
 }
 
 }  // namespace splitk

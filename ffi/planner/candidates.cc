@@ -203,16 +203,20 @@ class Lister {
   // Returns whether other rings are worth trying.
   bool ListStages(Plan plan, int shared_bytes) {
     // Deep stages have less overhead, and shallow ones overlap better at the start and the end. wgmma's have one depth,
-    // so their number varies instead: a short ring keeps blocks in step.
+    // so their number varies instead: a short ring keeps blocks in step. Those of tf32 are large, and released early.
     struct Choice {
-      int parts_of_memory, parts_of_slice, wgmma_stages;
+      int parts_of_memory, parts_of_slice, wgmma_stages, tf32_stages;
     };
-    for (const Choice& choice : {Choice{3, 2, kMaxStages}, Choice{5, 2, 8}, Choice{10, 4, 5}}) {
+    const bool wgmma = plan.kernel == Kernel::kWgmma, tf32 = TileOf(p_, plan).math == Math::kTf32;
+    for (const Choice& choice : {Choice{3, 2, kMaxStages, 8}, Choice{5, 2, 8, 5}, Choice{10, 4, 5, 3}}) {
       const int depth = StageDepth(plan, shared_bytes / choice.parts_of_memory, choice.parts_of_slice);
-      const bool wgmma = plan.kernel == Kernel::kWgmma;
       if (std::exchange(plan.stage_k, depth) == depth && !wgmma) continue;
       Geometry geometry = GeometryOf(p_, plan);
-      FitStages(p_, shared_bytes, wgmma ? choice.wgmma_stages : kMaxStages, plan, geometry);
+      FitStages(p_, shared_bytes,
+                !wgmma ? kMaxStages
+                : tf32 ? choice.tf32_stages
+                       : choice.wgmma_stages,
+                plan, geometry);
       if (geometry.shared_bytes > shared_bytes || !Keep(plan, geometry)) continue;
       if (plans_.back().microseconds > kHopeless * fastest_) return false;
     }
