@@ -1,8 +1,9 @@
 """Fits the planner's cost model to sweeps: first the formulas' coefficients, then their correction. Needs no GPU.
 
-    python -m bench.fit SWEEP.json ... [--check SWEEP.json ...] [--keep-costs] [--write]
+    python -m bench.fit SWEEP.json ... [--check SWEEP.json ...] [--keep-costs] [--refine] [--write]
 
-Rebuild after writing. Shapes in the `--check` files are scored but not fitted.
+Rebuild after writing. Shapes in the `--check` files are scored but not fitted. A fit from nothing needs about 2000
+shapes. `--refine` stays near the present fit, so a few hundred will do.
 """
 
 import argparse
@@ -59,8 +60,8 @@ def read_sweeps(paths: list[Path]) -> list[Sweep]:
     return sweeps
 
 
-def fit_costs(sweeps: list[Sweep], start: list[float]) -> list[float]:
-    """Fits logarithms, which keeps every cost positive, with a weak pull towards the start."""
+def fit_costs(sweeps: list[Sweep], start: list[float], pull: float) -> list[float]:
+    """Fits logarithms, which keeps every cost positive, with a pull towards the start."""
 
     def residuals_of(sweep: Sweep, costs: list[float]) -> np.ndarray:
         # The ranking matters more than the level, and most among plans that are fast or are thought to be.
@@ -73,7 +74,7 @@ def fit_costs(sweeps: list[Sweep], start: list[float]) -> list[float]:
 
     def residuals(steps: np.ndarray) -> np.ndarray:
         costs = np.multiply(start, np.exp(steps)).tolist()
-        return np.concatenate([residuals_of(sweep, costs) for sweep in sweeps] + [0.02 * steps])
+        return np.concatenate([residuals_of(sweep, costs) for sweep in sweeps] + [pull * steps])
 
     steps = least_squares(residuals, np.zeros(len(start)), diff_step=1e-3, max_nfev=10).x
     return [float(f"{cost:.3g}") for cost in start * np.exp(steps)]
@@ -83,11 +84,24 @@ def log_correction(units: jax.Array | np.ndarray, features: jax.Array | np.ndarr
     return BOUND * jnp.tanh(jax.nn.relu(features @ units[:, 2:].T + units[:, 1]) @ units[:, 0])
 
 
-def fit_correction(sweeps: list[Sweep], costs: list[float], steps: int = 12000) -> np.ndarray:
-    """Returns the network's rows. It lowers both the estimates' error and the time of the plan that they choose."""
+def read_correction() -> list[list[float]]:
+    rows = re.findall(r"{(.*)}", (PLANNER / "correction.inc").read_text())
+    return [[float(weight) for weight in row.split(",")] for row in rows]
+
+
+def fit_correction(sweeps: list[Sweep], costs: list[float], prior: list[list[float]], steps: int = 12000) -> np.ndarray:
+    """Returns the network's rows. It lowers both the estimates' error and the time of the plan that they choose.
+
+    The weights are pulled towards `prior`, in which missing units and features count as 0.
+    """
     features = [sweep.features(costs) for sweep in sweeps]
     mean, scale = np.concatenate(features).mean(0), np.maximum(np.concatenate(features).std(0), 0.3)
     width = max(map(len, features))
+    anchor = np.zeros((UNITS, 2 + len(mean)))
+    for row, unit in zip(anchor, prior, strict=False):
+        row[: len(unit)] = unit
+    anchor[:, 1] += anchor[:, 2:] @ mean
+    anchor[:, 2:] *= scale
 
     def stack(arrays: list[np.ndarray]) -> jax.Array:
         return jnp.array(np.stack([np.pad(x, [(0, width - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in arrays]))
@@ -106,13 +120,14 @@ def fit_correction(sweeps: list[Sweep], costs: list[float], steps: int = 12000) 
         weights = jax.nn.softmax(-3 * times, where=present)
         level = (weights * (estimates - times)).sum(1, keepdims=True)
         spread = (weights * jnp.hypot(estimates - times - level, 0.02)).sum(1)
-        return (spread + 0.3 * (choice * times).sum(1) + level[:, 0] ** 2).mean() + 2e-4 * (units**2).sum()
+        misfit = spread + 0.3 * (choice * times).sum(1) + level[:, 0] ** 2
+        return misfit.mean() + 2e-4 * ((units - anchor) ** 2).sum()
 
     start, update, units_of = adam(lambda step: 0.01 * (1 - step / steps))
     rng = np.random.default_rng(0)
     state, _ = jax.lax.scan(
         lambda state, xs: (update(cast(int, xs[0]), jax.grad(loss)(units_of(state), xs[1]), state), None),
-        start(jnp.array(0.1 * rng.standard_normal((UNITS, 2 + len(mean))))),
+        start(jnp.array(np.where(anchor == 0, 0.1 * rng.standard_normal(anchor.shape), anchor))),
         (jnp.arange(steps), rng.integers(len(sweeps), size=(steps, 48))),
     )
     units = np.array(units_of(state))
@@ -138,6 +153,7 @@ def main() -> None:
     parser.add_argument("sweeps", type=Path, nargs="+")
     parser.add_argument("--check", type=Path, nargs="+", default=[])
     parser.add_argument("--keep-costs", action="store_true", help="fit the correction alone")
+    parser.add_argument("--refine", action="store_true", help="stay near the present fit")
     parser.add_argument("--write", action="store_true")
     args = parser.parse_args()
 
@@ -145,8 +161,8 @@ def main() -> None:
     sweeps = read_sweeps(args.sweeps)
     costs = [float(value) for _, value in COST.findall(text)]
     if not args.keep_costs:
-        costs = fit_costs(sweeps, costs)
-    units = fit_correction(sweeps, costs)
+        costs = fit_costs(sweeps, costs, pull=0.3 if args.refine else 0.02)
+    units = fit_correction(sweeps, costs, read_correction() if args.refine else [])
     report("fitted", sweeps, costs, units)
     for path in args.check:
         report(f"{path.name}, not fitted", read_sweeps([path]), costs, units)

@@ -62,8 +62,9 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
             a, b = rng.choice(pairs if group == "mixed" else [("bf16", "bf16")] * 4 + [("f32", "f32")])
         else:
             multiple = 8 if group == "gradient" else rng.choice([1, 1, 4])
+            least = 96 if group == "gradient" and rng.random() < 0.3 else max(2, multiple)  # Several tiles each way.
             most = 1024 if group in ("gradient", "uneven") else 200
-            m, n = (size(max(2, multiple), most, multiple) for _ in range(2))
+            m, n = (size(least, most, multiple) for _ in range(2))
             k = size(2048, 8e6, 1024 if group == "gradient" else rng.choice([1, 1000]))
             layout = rng.choice(["TN", "TN", "TN", "NT", "NN"])
             a = b = rng.choice({"precise": ["f32", "f64"], "gram": ["bf16", "f32", "f64"]}.get(group, ["bf16", "f32"]))

@@ -6,7 +6,7 @@
 
 namespace splitk {
 
-constexpr int kFeatureCount = 61;
+constexpr int kFeatureCount = 65;
 using Features = std::array<float, kFeatureCount>;
 
 // Between exp(-0.4) and exp(0.4), whatever the features.

@@ -42,7 +42,8 @@ class Model {
         cols_(static_cast<double>(p_.n) / g_.tiles_n),
         a_bytes_(rows_ * g_.a.element_bytes),
         b_bytes_(cols_ * g_.b.element_bytes * ShareLoadingB()),
-        incongruence_(ByBytes(Incongruence(g_.a), Incongruence(g_.b))) {}
+        incongruence_(ByBytes(Incongruence(g_.a), Incongruence(g_.b))),
+        straddling_(ByBytes(Straddling(g_.a), Straddling(g_.b))) {}
 
   double Gemv() const {
     const double size = SizeOf(p_.a.dtype), warps = blocks_ * kGemvWarps, chip = device_.multiprocessors;
@@ -139,7 +140,11 @@ class Model {
             size(1 + g_.a.line_bytes),
             size(1 + g_.inbox_bytes / 1024.0),
             size(g_.threads),
-            flag(tile_.rewrites_b())};
+            flag(tile_.rewrites_b()),
+            capped(straddling_, 1),
+            capped(Unevenness(), 1),
+            flag(g_.a.evict_first && g_.tiles_n > 1),
+            capped(Rereads(), 4)};
   }
 
  private:
@@ -178,6 +183,27 @@ class Model {
     return (128.0 / Congruence(operand, operand.pitch) - 1) / 7;
   }
 
+  // The same for a swizzled box, whose lines cross those of L2 unless the stride is a multiple of their length.
+  static double Straddling(const StagedOperand& operand) {
+    const int congruence = Congruence(operand, 0);
+    return operand.swizzled && congruence < operand.pitch ? (128.0 / congruence - 1) / 7 : 0;
+  }
+
+  // From 0 to 1: how much less the last tile loads than the first. It runs ahead by that much, and what it brings into
+  // L2 may be gone when the others want it.
+  double Unevenness() const {
+    const auto bytes = [&](int64_t row, int64_t col) {
+      return 1.0 * std::min<int64_t>(p_.m - row * plan_.tile_rows, plan_.tile_rows) * g_.a.element_bytes +
+             std::min<int64_t>(p_.n - col * plan_.tile_cols, plan_.tile_cols) * g_.b.element_bytes;
+    };
+    return 1 - bytes(g_.tiles_m - 1, g_.tiles_n - 1) / bytes(0, 0);
+  }
+
+  double MegabytesFromL2() const { return blocks_ * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.paired)) / kMega; }
+
+  // How often the average byte comes from L2 again.
+  double Rereads() const { return std::max(0.0, MegabytesFromL2() / std::max(DistinctMegabytes(), 1e-9) - 1); }
+
   // The mean of a figure for A and one for B.
   double ByBytes(double a, double b) const { return (a * a_bytes_ + b * b_bytes_) / (a_bytes_ + b_bytes_); }
 
@@ -189,13 +215,14 @@ class Model {
 
     const double block_megabytes = slice_k_ * (a_bytes_ + b_bytes_) / kMega;
     const double distinct = DistinctMegabytes() * blocks / blocks_, crowd = blocks / device_.multiprocessors;
-    const double from_l2 = blocks * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.paired)) / kMega;
-    const double rereads = std::max(0.0, from_l2 / std::max(distinct, 1e-9) - 1);
+    const double from_l2 = MegabytesFromL2() * blocks / blocks_, rereads = Rereads();
+    const double misplaced = 1 + c_[kIncongruent] * incongruence_ + c_[kStraddling] * straddling_;
     const double overhang = ByBytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
     const double waste = c_[kShortLines] * ByBytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
                                                    g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
                          c_[kOverhang] * overhang + (plan_.cluster > 2) * c_[kClustered] +
-                         (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0);
+                         (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0) +
+                         c_[kUneven] * Unevenness() * std::min(rereads, 1.0);
 
     const double stages = slice_k_ / plan_.stage_k;
     const auto time = [&](Cycles cycles) {
@@ -204,13 +231,11 @@ class Model {
     // wgmma holds on to a stage that it reads in place until the next one has started.
     const bool holds_on = plan_.kernel == Kernel::kWgmma && tile_.math != Math::kTf32;
     const double in_flight = std::max(1, plan_.stages - (holds_on ? 2 : 1));
-    const double memory = std::hypot(distinct * MemoryCost() * (1 + waste),
-                                     from_l2 * c_[kL2Share] * (1 + c_[kIncongruent] * incongruence_));
+    const double memory = std::hypot(distinct * MemoryCost() * (1 + waste), from_l2 * c_[kL2Share] * misplaced);
     const double math = time(Computing());
     // A deep ring lets some blocks run ahead, and those left behind need time to catch up.
     const double lap = std::min(1.0, plan_.stages / stages);
-    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * (1 + c_[kIncongruent] * incongruence_),
-                  sharing * block_megabytes * c_[kPort],
+    return Blend({memory, from_l2 * c_[kL2] * (1 + overhang / 2) * misplaced, sharing * block_megabytes * c_[kPort],
                   std::max(0.0, stages - plan_.stages) / in_flight * c_[kRoundTrip], time(Loading()), math}) +
            lap * (memory * c_[kLapMemory] + math * c_[holds_on && g_.a.element_bytes == 2 ? kLapWgmma : kLapStaged]) +
            blocks * c_[kPerBlock] + (sharing > 1) * c_[kSharedMultiprocessor];
@@ -222,7 +247,9 @@ class Model {
       const double bytes = operand.flat ? 1.0 * operand.line_bytes * plan_.stage_k : operand.line_bytes;
       if (operand.copy == Copy::kBoxes) {
         const double box_lines = operand.swizzled ? 1.0 * operand.bytes / operand.pitch : lines;
-        return {box_lines * CeilDiv(operand.pitch, 128) * c_[operand.swizzled ? kBoxLine : kPaddedLine], 0};
+        return {box_lines * CeilDiv(operand.pitch, 128) *
+                    (c_[operand.swizzled ? kBoxLine : kPaddedLine] + Straddling(operand) * c_[kStraddlingLine]),
+                0};
       }
       if (operand.copy == Copy::kBulk) return {0, lines * c_[kBulkLine]};
       const double passes = operand.flat ? bytes / 512 : lines / 4 * std::ceil((bytes + 15 * !operand.aligned) / 128);
@@ -320,7 +347,7 @@ class Model {
   const double blocks_, slice_k_;
   const double rows_, cols_;        // Of an average tile, without what hangs over the edge.
   const double a_bytes_, b_bytes_;  // That it loads for each k.
-  const double incongruence_;
+  const double incongruence_, straddling_;
 };
 
 }  // namespace
