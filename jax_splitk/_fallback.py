@@ -1,5 +1,7 @@
 """The rule that leaves a product to XLA's dot when XLA does it better."""
 
+import math
+
 import numpy as np
 
 
@@ -55,23 +57,36 @@ def _gpu_reason(
     batch: int, m: int, n: int, k: int, types: tuple[np.dtype, ...], layouts: tuple[str, ...], highest: bool
 ) -> str | None:
     sizes = [dtype.itemsize for dtype in types]
-    lines = [rows if layout == "outer" and rows > 1 else k for rows, layout in zip((m, n), layouts, strict=True)]
-    aligned = all(line * size % 16 == 0 for line, size in zip(lines, sizes, strict=True))
+    extents = [rows if layout == "outer" and rows > 1 else k for rows, layout in zip((m, n), layouts, strict=True)]
+    alignment = math.gcd(128, *(extent * size for extent, size in zip(extents, sizes, strict=True)))
+    aligned = alignment >= 16
     if aligned and batch >= 1024 and min(m, n) == 1 and max(m, n) <= 256 <= k and sizes[0] == sizes[1] > 1:
         return None  # Many matrix-vector products, which have a kernel of their own.
 
-    # The kernel for aligned 16-bit operands has the least fixed cost, and the highest rate of arithmetic.
-    quickest = aligned and sizes == [2, 2]
     # On less than this, the cost of a custom call itself is more than a short K can win back.
     sizeable = batch * k * (m * sizes[0] + n * sizes[1]) >= 1.5e6
-    if k < (1024 if sizeable and highest else 2048 if sizeable and quickest else 4096):
+    if k < (1024 if sizeable and (aligned or highest) else 4096):
         return f"K = {k} is too short to split"
     if batch * m * n > 2**19:
         return f"an output of {batch * m * n} elements fills the GPU anyway"
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
-    most_reuse = 160 if not suits_xla else 128 if quickest else 64 if highest or len(set(sizes)) > 1 else 40
+    most_reuse = _most_reuse(sizes, layouts, alignment, highest) if suits_xla else 160
     if m * n > most_reuse * (m + n):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"
     return None
+
+
+def _most_reuse(sizes: list[int], layouts: tuple[str, ...], alignment: int, highest: bool) -> int:
+    """The multiply-adds per operand element up to which the kernels keep ahead, on operands that suit XLA."""
+    if 8 in sizes:
+        return 40
+    if highest and 4 in sizes:
+        return 64
+    if 1 in sizes:
+        # Only 8-bit weights stored as [k, n] run on wgmma.
+        on_wgmma = sorted(zip(sizes, layouts, strict=True)) == [(1, "outer"), (2, "k")]
+        return 150 if on_wgmma else 32
+    # 16-bit tiles are limited by L2, which is slower with lines that straddle its own.
+    return 150 if sizes == [4, 4] or (sizes == [2, 2] and alignment == 128) else 100

@@ -86,13 +86,35 @@ def test_dequantising_is_left_to_xla_which_fuses_it():
 @pytest.mark.parametrize(
     ("n", "k", "dtype", "precision", "ours"),
     [
-        (1024, 2048, BF16, None, True),
+        (1024, 1024, BF16, None, True),
+        (4096, 512, BF16, None, False),
         (64, 2048, BF16, None, False),
-        (1024, 1024, F32, "highest", True),
+        (1023, 1024, F32, "highest", True),
         (16, 1024, F32, "highest", False),
-        (1024, 2048, F32, None, False),
+        (1024, 2048, F32, None, True),
+        (1023, 2048, F32, None, False),
     ],
 )
 def test_a_short_k_runs_here_only_where_there_is_enough_to_gain(n, k, dtype, precision, ours):
     plan = sk.plan(spec(8, k, dtype=dtype), spec(k, n, dtype=dtype), precision=precision, device="H100")
+    assert (plan.kernel != "xla") == ours
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "types", "keywords", "ours"),
+    [
+        (256, 256, (F32, F32), {}, True),
+        (256, 256, (F32, F32), {"precision": "highest"}, False),
+        (512, 512, (F32, F32), {}, False),
+        (192, 320, (BF16, BF16), {}, True),
+        (192, 304, (BF16, BF16), {}, False),
+        (192, 303, (BF16, BF16), {}, True),
+        (128, 1024, (BF16, I8), {}, True),
+        (128, 1024, (BF16, I8), {"trans_b": True}, False),
+        (32, 1024, (BF16, I8), {"trans_b": True}, True),
+    ],
+)
+def test_a_wide_output_runs_here_only_where_the_arithmetic_keeps_up(m, n, types, keywords, ours):
+    b_shape = (n, LONG) if "trans_b" in keywords else (LONG, n)
+    plan = sk.plan(spec(m, LONG, dtype=types[0]), spec(*b_shape, dtype=types[1]), device="H100", **keywords)
     assert (plan.kernel != "xla") == ours
