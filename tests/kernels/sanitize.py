@@ -38,7 +38,15 @@ PROBLEMS = [
 ]
 
 
-def run_everything():
+def misleads_racecheck(plan, types):
+    """racecheck misses a block's barrier if some warps pass a named barrier while the others already wait there.
+
+    The wgmma tiles for f32 do that before they reduce in a cluster. Their inbox is the same code as every other tile's.
+    """
+    return plan.kernel == "wgmma" and F32 in types and plan.cluster > 1
+
+
+def run_everything(tool):
     rng = np.random.default_rng(0)
     seen = set()
     for a_type, b_type, batch, m, n, k, layout, options in PROBLEMS:
@@ -47,6 +55,8 @@ def run_everything():
         # Of each kind, the plan with the fewest slices: its ring goes round most often.
         plans = sorted(product.candidates(), key=lambda plan: -plan.slices)
         for kind, plan in {(plan.kernel, plan.paired, reduction_of(plan)): plan for plan in plans}.items():
+            if tool == "racecheck" and misleads_racecheck(plan, (a_type, b_type)):
+                continue
             product.check(plan)
             seen.add(kind)
     assert {kernel for kernel, _, _ in seen} == {"wgmma", "mma", "fma", "gemv"}
@@ -75,7 +85,7 @@ def main():
         return "This needs a GPU."
     with ThreadPoolExecutor() as pool:
         planted = pool.submit(under, "memcheck", "overrun")
-        results = dict(zip(TOOLS, pool.map(under, TOOLS, ["everything"] * len(TOOLS)), strict=True))
+        results = dict(zip(TOOLS, pool.map(under, TOOLS, TOOLS), strict=True))
     for tool, result in results.items():
         print(f"{tool}: {'clean' if result.returncode == 0 else 'FAILED'}\n{result.stdout}{result.stderr}")
     caught = "Invalid __global__ write" in planted.result().stdout
@@ -84,4 +94,10 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit({"": main, "everything": run_everything, "overrun": overrun}["".join(sys.argv[1:])]())
+    match sys.argv[1:]:
+        case []:
+            sys.exit(main())
+        case ["overrun"]:
+            overrun()
+        case [tool]:
+            run_everything(tool)
