@@ -47,9 +47,8 @@ endif()
 ask_python(jaxlib_version "import importlib.metadata as m; print(m.version('jaxlib'))")
 message(STATUS "Building for jaxlib ${jaxlib_version} and later")
 
-# What both modules hold: checking, decoding and planning.
-file(GLOB planner_sources CONFIGURE_DEPENDS ffi/planner/*.cc)
-set(shared_sources ffi/call.cc ffi/xla_call.cc ffi/cpu/planner.cc ${planner_sources})
+# What every module holds: checking, decoding and planning.
+file(GLOB shared_sources CONFIGURE_DEPENDS ffi/layout/*.cc ffi/call/*.cc ffi/planner/*.cc)
 add_library(shared STATIC ${shared_sources})
 target_include_directories(shared PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(shared SYSTEM PUBLIC "${jaxlib}/include")
@@ -60,12 +59,13 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jax_splitk)
 endfunction()
 
+add_module(_planner ffi/python/planner_module.cc)
+target_compile_definitions(_planner PRIVATE SPLITK_JAXLIB_VERSION="${jaxlib_version}")
+
 file(GLOB cpu_sources CONFIGURE_DEPENDS ffi/cpu/*.cc)
-list(FILTER cpu_sources EXCLUDE REGEX "/planner\\.cc$")
-add_module(_cpu ${cpu_sources})
+add_module(_cpu ffi/python/cpu_module.cc ${cpu_sources})
 # Nothing reads the floating-point status flags, and keeping them exact stops GCC from vectorising the f16 conversion.
 set_source_files_properties(ffi/cpu/tile.cc PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
-set_source_files_properties(ffi/cpu/module.cc PROPERTIES COMPILE_DEFINITIONS SPLITK_JAXLIB_VERSION="${jaxlib_version}")
 
 if(JAX_SPLITK_CPU_ONLY)
   return()
@@ -95,7 +95,7 @@ enable_language(CUDA)
 message(STATUS "Building for ${CMAKE_CUDA_ARCHITECTURES} with ${CMAKE_CUDA_COMPILER}")
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ffi/cuda/*.cc ffi/cuda/*.cu)
-add_module(_cuda ${cuda_sources})
+add_module(_cuda ffi/python/cuda_module.cc ${cuda_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-O3;-fmad=false;--expt-relaxed-constexpr;-Xfatbin=-compress-all;-Xcompiler=-ffp-contract=off>")

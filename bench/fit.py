@@ -21,11 +21,11 @@ from scipy.optimize import least_squares
 
 from bench.problems import PLAN_FIELDS, call_of
 from bench.shapes import Shape
-from jax_splitk import _cpu
+from jax_splitk import _planner
 
 PLANNER = Path(__file__).parents[1] / "ffi" / "planner"
 COST = re.compile(r"SPLITK_COST\((\w+), ([^)]+)\)")
-DEVICE = _cpu.device_named("H100")
+DEVICE = _planner.device_named("H100")
 # As in ffi/planner/correction.cc.
 BOUND = 0.4
 UNITS = 96
@@ -34,20 +34,20 @@ UNITS = 96
 @dataclass
 class Sweep:
     shape: Shape
-    call: _cpu.Call
-    plans: list[_cpu.Plan]
+    call: _planner.Call
+    plans: list[_planner.Plan]
     log_times: np.ndarray
 
     def log_estimates(self, costs: list[float]) -> np.ndarray:
-        return np.log(_cpu.estimate(self.call, DEVICE, self.plans, costs))
+        return np.log(_planner.estimate(self.call, DEVICE, self.plans, costs))
 
     def features(self, costs: list[float]) -> np.ndarray:
-        return np.array(_cpu.features(self.call, DEVICE, self.plans, costs), np.float32)
+        return np.array(_planner.features(self.call, DEVICE, self.plans, costs), np.float32)
 
 
 def read_sweeps(paths: list[Path]) -> list[Sweep]:
-    def plan_of(row: dict[str, object]) -> _cpu.Plan:
-        plan = _cpu.Plan()
+    def plan_of(row: dict[str, object]) -> _planner.Plan:
+        plan = _planner.Plan()
         for field in PLAN_FIELDS:
             setattr(plan, field, row[field])
         return plan

@@ -4,25 +4,25 @@ import math
 import random
 
 from bench.shapes import DTYPE_NAMES, Shape
-from jax_splitk import Config, _cpu
-from jax_splitk._workspace import workspace_bytes
+from jax_splitk import Config, _planner
+from jax_splitk._lowering.workspace import workspace_bytes
 
 PLAN_FIELDS = (
     *("kernel", "swap", "tile_rows", "tile_cols", "mirror", "slices", "runs", "cluster", "workspace"),
-    *("workspace_bytes", "warp_rows", "warp_cols", "k_warps", "stage_k", "stages", "paired", "copy_engine"),
+    *("workspace_bytes", "warp_rows", "warp_cols", "k_warps", "stage_k", "stages", "multicast", "tma"),
 )
 
 
-def call_of(shape: Shape, addresses: tuple[int, int, int] = (0, 0, 0), batch_invariant: bool = False) -> _cpu.Call:
+def call_of(shape: Shape, addresses: tuple[int, int, int] = (0, 0, 0), batch_invariant: bool = False) -> _planner.Call:
     """The custom call for a shape, with the addresses of a, b and the result."""
 
-    def array(stored: tuple[tuple[int, ...], str], axes: tuple[int, int], letter: str, address: int) -> _cpu.Array:
+    def array(stored: tuple[tuple[int, ...], str], axes: tuple[int, int], letter: str, address: int) -> _planner.Array:
         dims, dtype = stored
         labels = [4] * (len(dims) - 2) + list(axes[::-1] if letter == "T" else axes)
-        return _cpu.Array(DTYPE_NAMES[dtype], dims, labels, address)
+        return _planner.Array(DTYPE_NAMES[dtype], dims, labels, address)
 
     result = (shape.batch,) * (shape.batch > 1) + (shape.m, shape.n)
-    return _cpu.Call(
+    return _planner.Call(
         "gemm",
         a=array(shape.stored[0], (0, 2), shape.layout[0], addresses[0]),
         b=array(shape.stored[-1], (2, 1), shape.layout[1], addresses[1]),

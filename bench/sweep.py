@@ -19,7 +19,7 @@ import torch
 
 from bench.problems import PLAN_FIELDS, call_of, random_shapes, workspace_bytes_of
 from bench.shapes import DTYPE_NAMES, Shape, read_shapes
-from jax_splitk import _cpu, _cuda
+from jax_splitk import _cuda, _planner
 
 COLD_BYTES = 120e6
 
@@ -45,7 +45,7 @@ class Bench:
             for xs in self.operands * (2 if copies < 4 else 1)
         ]
 
-    def measure(self, plan: _cpu.Plan) -> dict[str, Any]:
+    def measure(self, plan: _planner.Plan) -> dict[str, Any]:
         self.out.zero_()
         time = _cuda.time(self.calls, plan, self.workspace.data_ptr(), len(self.workspace), 2)
         error = float((self.out - self.exact).norm() / self.exact.norm())
@@ -54,16 +54,16 @@ class Bench:
         return {field: getattr(plan, field) for field in PLAN_FIELDS} | {"time": time}
 
 
-def explore(bench: Bench, plans: list[_cpu.Plan], count: int) -> list[tuple[_cpu.Plan, dict[str, Any]]]:
+def explore(bench: Bench, plans: list[_planner.Plan], count: int) -> list[tuple[_planner.Plan, dict[str, Any]]]:
     """Times up to `count` plans, the planner's choice first. Half are picked beforehand, and half by what does well."""
-    rows: dict[_cpu.Plan, dict[str, Any]] = {}
+    rows: dict[_planner.Plan, dict[str, Any]] = {}
 
-    def measure(wanted: list[_cpu.Plan], most: int) -> None:
+    def measure(wanted: list[_planner.Plan], most: int) -> None:
         rows.update((plan, bench.measure(plan)) for plan in [plan for plan in wanted if plan not in rows][:most])
 
-    def tile(plan: _cpu.Plan) -> tuple[object, ...]:
+    def tile(plan: _planner.Plan) -> tuple[object, ...]:
         warps = plan.warp_rows, plan.warp_cols, plan.k_warps
-        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, warps, plan.paired
+        return plan.kernel, plan.swap, plan.tile_rows, plan.tile_cols, warps, plan.multicast
 
     plausible = [plan for plan in plans if plan.microseconds < 2.5 * plans[0].microseconds]
     favourites = set({tile(plan): plan for plan in reversed(plausible)}.values())
@@ -82,7 +82,7 @@ def summary(row: dict[str, Any]) -> str:
     return (
         "{time:6.1f} {kernel:5} {tile_rows}x{tile_cols} of {warp_rows}x{warp_cols}, {slices} slices in {cluster}s, "
         "{stages}x{stage_k}".format(**row)
-        + " paired" * row["paired"]
+        + " multicast" * row["multicast"]
     )
 
 
@@ -102,7 +102,7 @@ def main() -> None:
     with args.json.open("w") as file:
         for shape in shapes:
             bench = Bench(shape, args.batch_invariant)
-            plans = _cpu.candidates(bench.calls[0], device, len(bench.workspace))
+            plans = _planner.candidates(bench.calls[0], device, len(bench.workspace))
             rows = [row for _, row in explore(bench, plans, args.plans)]
             record = {"shape": dataclasses.asdict(shape), "batch_invariant": args.batch_invariant, "plans": rows}
             print(json.dumps(record), file=file, flush=True)

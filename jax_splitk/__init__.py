@@ -1,13 +1,17 @@
 """Split-K matrix products for JAX: fast where the output is small and K is long."""
 
-from jax_splitk import _derivatives, _lowering  # noqa: F401 (they register the primitive's rules)
-from jax_splitk._checkpoint import dots_saveable
 from jax_splitk._config import Config
-from jax_splitk._custom_call import export_safety_checks
 from jax_splitk._dots import dot_general, einsum, matmul
 from jax_splitk._gemm import gemm, partials, reduce
-from jax_splitk._plan import Plan, plan
-from jax_splitk._rewrite import Report, ReportEntry, report, rewrite
+from jax_splitk._lowering.custom_call import export_safety_checks
+from jax_splitk._plan import plan
+from jax_splitk._rewrite.transform import Report, ReportEntry, report, rewrite
+from jax_splitk._rules import (
+    derivatives,  # noqa: F401 (they register the primitive's rules)
+    lowering,  # noqa: F401 (they register the primitive's rules)
+)
+from jax_splitk._rules.checkpoint import dots_saveable
+from jax_splitk._rules.planning import Plan
 
 __all__ = [
     "Config",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jax_splitk._cpu import Call, Device, Plan
+from jax_splitk._planner import Call, Device, Plan
 
 RUNTIME_VERSION: int
 

@@ -11,14 +11,15 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_splitk import _route, _xla
 from jax_splitk._config import ACTIVATIONS, DEFAULT, Config, check_choice, check_config, check_flag, check_slices
 from jax_splitk._dots import OutSharding
-from jax_splitk._dtypes import BF16, F16, F32, F64, I8, I32, is_float, is_inexact
 from jax_splitk._jit import call_inlined
-from jax_splitk._primitive import bind
-from jax_splitk._product import SLICE, Product, Size, explicit_sharding, fresh_labels, relabel
-from jax_splitk._substitute import is_unreduced
+from jax_splitk._lowering import route
+from jax_splitk._product import xla
+from jax_splitk._product.dtypes import BF16, F16, F32, F64, I8, I32, is_float, is_inexact
+from jax_splitk._product.labels import SLICE, Product, Size, explicit_sharding, fresh_labels, relabel
+from jax_splitk._rewrite.substitute import is_unreduced
+from jax_splitk._rules.primitive import bind
 
 Activation = Literal["relu", "gelu", "silu"] | None
 
@@ -143,8 +144,8 @@ def _gemm(
 
     traced = jax.make_jaxpr(dot)(operands["a"], operands["b"])
     if is_unreduced(*traced.in_avals, *traced.out_avals):
-        _route.check_unreduced(product)
-        return _xla.finish(product, dot(operands["a"], operands["b"]), product.natural, operands)
+        route.check_unreduced(product)
+        return xla.finish(product, dot(operands["a"], operands["b"]), product.natural, operands)
     return bind(_like_dot(product, traced), operands)
 
 

@@ -12,7 +12,7 @@ from types import ModuleType
 import jax
 import jaxlib
 
-from jax_splitk import _cpu
+from jax_splitk import _cpu, _planner
 
 
 def require(platform: str) -> None:
@@ -27,10 +27,10 @@ def require(platform: str) -> None:
         raise RuntimeError(obstacle)
 
 
-def describe(device: jax.Device) -> _cpu.Device:
+def describe(device: jax.Device) -> _planner.Device:
     """What the planner needs to know of a device."""
     if device.platform == "cpu":
-        return _cpu.device_named("cpu")
+        return _planner.device_named("cpu")
     if "cuda" not in device.client.platform_version.lower():
         raise ValueError(f"jax_splitk has no back end for {device!r}")
     require("cuda")
@@ -38,7 +38,7 @@ def describe(device: jax.Device) -> _cpu.Device:
     # Another process's device has no ordinal here. JAX runs one program on like devices, so a local one stands in.
     if device.process_index != device.client.process_index():
         device = device.client.local_devices()[0]
-    description: _cpu.Device = _cuda.device(device.local_hardware_id)
+    description: _planner.Device = _cuda.device(device.local_hardware_id)
     return description
 
 
@@ -48,11 +48,11 @@ def _release(version: str) -> list[int]:
 
 def _jaxlib_obstacle() -> str | None:
     # XLA refuses a handler built with newer headers when its back end starts, and takes all of JAX down with it.
-    if _release(jaxlib.__version__) >= _release(_cpu.JAXLIB_VERSION):
+    if _release(jaxlib.__version__) >= _release(_planner.JAXLIB_VERSION):
         return None
     return (
-        f"jax_splitk was built for jaxlib {_cpu.JAXLIB_VERSION} and later, but jaxlib {jaxlib.__version__} is "
-        f'installed. Run `pip install "jax>={_cpu.JAXLIB_VERSION}"`, or build jax_splitk again with this jaxlib.'
+        f"jax_splitk was built for jaxlib {_planner.JAXLIB_VERSION} and later, but jaxlib {jaxlib.__version__} is "
+        f'installed. Run `pip install "jax>={_planner.JAXLIB_VERSION}"`, or build jax_splitk again with this jaxlib.'
     )
 
 

@@ -17,3 +17,19 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles something."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda x: x + 1)(0)
+    assert events, "JAX no longer reports compilations under this name"
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

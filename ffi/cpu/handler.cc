@@ -6,8 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "ffi/call/xla_call.h"
 #include "ffi/cpu/stages.h"
-#include "ffi/xla_call.h"
+#include "ffi/planner/planner.h"
 
 namespace splitk::cpu {
 namespace {
@@ -65,7 +66,9 @@ ffi::Future Handle(ffi::ThreadPool pool, XlaArgs args, XlaRets rets, XlaAttrs at
   std::shared_ptr<Execution> execution;
   ffi::Error error = Guarded([&] {
     const XlaCall decoded = Decode(kKind, args, rets, attrs);
-    std::vector<Stage> stages = MakeStages(Describe(decoded.call), {}, decoded.workspace, decoded.workspace_bytes);
+    const Problem problem = Describe(decoded.call);
+    const Plan plan = problem.needs_plan() ? MakePlan(problem, Device{}, decoded.workspace_bytes) : Plan{};
+    std::vector<Stage> stages = MakeStages(problem, plan, decoded.workspace, decoded.workspace_bytes);
     execution = std::make_shared<Execution>(pool, std::move(stages), done);
   });
   error.failure() ? done.SetError(std::move(error)) : execution->Start(0);

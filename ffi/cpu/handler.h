@@ -1,7 +1,7 @@
 // The CPU's three XLA handlers.
 #pragma once
 
-#include "ffi/problem.h"
+#include "ffi/layout/problem.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace splitk::cpu {

@@ -4,12 +4,11 @@
 
 #include <algorithm>
 
-#include "ffi/cpu/planner.h"
 #include "ffi/cpu/tile.h"
-#include "ffi/epilogue.h"
-#include "ffi/partition.h"
-#include "ffi/reject.h"
-#include "ffi/swizzle.h"
+#include "ffi/layout/epilogue.h"
+#include "ffi/layout/partition.h"
+#include "ffi/layout/reject.h"
+#include "ffi/layout/swizzle.h"
 
 namespace splitk::cpu {
 namespace {
@@ -131,6 +130,34 @@ Stage StageOf(const Problem& p, const Args&... args) {
   return stage(Tasks<float>(p, args...));
 }
 
+// A plan may come from anywhere.
+void CheckPlan(const Problem& p, const Plan& plan, int64_t workspace_bytes) {
+  const auto check_range = [](const char* name, int64_t value, int64_t least, int64_t most) {
+    if (value < least || value > most) Reject("the plan's ", name, " is ", value, ", not ", least, " to ", most);
+  };
+  if (plan.kernel != Kernel::kCpu) Reject("the CPU cannot run the ", NameOf(plan.kernel), " kernel");
+  check_range("variant", plan.variant, kBestInstructions, kBaselineInstructions);
+  check_range("tile_rows", plan.tile_rows, 1, kMaxCpuTile);
+  check_range("tile_cols", plan.tile_cols, 1, kMaxCpuTile);
+  check_range("slices", plan.slices, 1, kMaxSlices);
+  check_range("runs", plan.runs, 1, CeilDiv(kMaxExtent, kUnit));
+  check_range("cluster", plan.cluster, 1, 1);
+  const int64_t rows = CeilDiv(plan.swap ? p.n : p.m, plan.tile_rows);
+  const int64_t cols = CeilDiv(plan.swap ? p.m : p.n, plan.tile_cols);
+  check_range("number of tiles", p.entries * rows * cols, 0, kMaxExtent);
+  if (plan.mirror && !(p.symmetric && plan.tile_rows == plan.tile_cols)) {
+    Reject("a mirrored plan needs a symmetric call and square tiles");
+  }
+  if (p.kind == Kind::kPartials) {
+    check_range("slices", plan.slices, p.options.slices, p.options.slices);
+    if (plan.workspace) Reject("partials has no workspace");
+  } else if (!plan.workspace) {
+    if (plan.slices > 1) Reject("a plan of ", plan.slices, " slices needs the workspace");
+  } else if (plan.slices > workspace_bytes / p.sum_bytes()) {
+    Reject("the plan needs a workspace of ", plan.slices, " x ", p.sum_bytes(), " bytes, but it has ", workspace_bytes);
+  }
+}
+
 // Returns the workspace as a matrix, and gives `role` its batch strides and the problem its slice stride.
 Matrix PlaceWorkspace(Problem& p, Role role, void* workspace) {
   int64_t stride = p.m * p.n;
@@ -144,13 +171,11 @@ Matrix PlaceWorkspace(Problem& p, Role role, void* workspace) {
 
 }  // namespace
 
-std::vector<Stage> MakeStages(const Problem& problem, const std::optional<Plan>& given, void* workspace,
-                              int64_t workspace_bytes) {
+std::vector<Stage> MakeStages(const Problem& problem, const Plan& plan, void* workspace, int64_t workspace_bytes) {
   if (problem.empty()) return {};
   if (problem.kind == Kind::kReduce) return {StageOf<Reducer>(problem)};
 
-  const Plan plan = given ? *given : CpuCandidates(problem, workspace_bytes).front();
-  CheckCpuPlan(problem, plan, workspace_bytes);
+  CheckPlan(problem, plan, workspace_bytes);
   const Problem p = plan.swap ? Swapped(problem) : problem;
   if (!plan.workspace) return {StageOf<Product>(p, plan)};
   if (!workspace || reinterpret_cast<uintptr_t>(workspace) % SizeOf(p.accumulator()) != 0) {

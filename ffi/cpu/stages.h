@@ -3,10 +3,9 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <vector>
 
-#include "ffi/plan.h"
+#include "ffi/layout/plan.h"
 
 namespace splitk::cpu {
 
@@ -16,9 +15,8 @@ struct Stage {
 };
 
 // Each stage must finish before the next starts. There are none for an empty result, and two with a workspace.
-// Without a plan, the planner's best is used. Throws std::invalid_argument if the plan cannot run.
-std::vector<Stage> MakeStages(const Problem& problem, const std::optional<Plan>& plan, void* workspace,
-                              int64_t workspace_bytes);
+// An empty result and a kReduce ignore the plan. Throws std::invalid_argument if the plan cannot run.
+std::vector<Stage> MakeStages(const Problem& problem, const Plan& plan, void* workspace, int64_t workspace_bytes);
 
 // Runs every task on this thread.
 inline void RunInOrder(const std::vector<Stage>& stages) {

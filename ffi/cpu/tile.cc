@@ -9,7 +9,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "ffi/epilogue.h"
+#include "ffi/layout/epilogue.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "ffi/cpu/planner.h"
-#include "ffi/problem.h"
+#include "ffi/layout/plan.h"
+#include "ffi/layout/problem.h"
 
 namespace splitk::cpu {
 

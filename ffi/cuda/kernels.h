@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "ffi/planner/tiles.h"
+#include "ffi/layout/tiles.h"
 
 namespace splitk {
 

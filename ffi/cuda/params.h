@@ -5,20 +5,20 @@
 
 #include <cstdint>
 
-#include "ffi/partition.h"
-#include "ffi/planner/geometry.h"
-#include "ffi/problem.h"
-#include "ffi/swizzle.h"
+#include "ffi/layout/geometry.h"
+#include "ffi/layout/partition.h"
+#include "ffi/layout/problem.h"
+#include "ffi/layout/swizzle.h"
 
 namespace splitk {
 
 // Grid x is (batch entry, tile), and grid y is the slice. A cluster is a group of neighbouring slices or, with
-// `paired`, two tiles one above the other, which `order` counts as one.
+// `multicast`, two tiles one above the other, which `order` counts as one.
 struct Schedule {
   int tile_rows, tile_cols;
   int k;
   int stages, stage_bytes;
-  bool share_diagonal, in_order, paired;
+  bool share_diagonal, in_order, multicast;
   Partition partition;
   TileOrder order;
 };
@@ -36,7 +36,7 @@ struct Destination {
   Batch batch;
 };
 
-struct InboxParams {
+struct ReducerParams {
   Divisor cluster;
   Divisor fragment_cols;  // Of one tile.
   int fragments;
@@ -65,7 +65,7 @@ struct WgmmaSource {
   uint16_t bytes, box_bytes;
   uint8_t boxes;  // That one block asks for.
   uint8_t line_bytes, line_elements, element_bytes;
-  bool k_outer, evict_first;
+  bool mn_major, evict_first;
 };
 
 struct WgmmaParams {
@@ -73,7 +73,7 @@ struct WgmmaParams {
   WgmmaSource sources[2];
   DType a_dtype;
   Schedule schedule;
-  InboxParams inbox;
+  ReducerParams reduction buffer;
   Destination to;
   BatchSteps steps[2];
 };
@@ -93,7 +93,7 @@ struct StagedParams {
   Schedule schedule;
   int common_index;
   Divisor warps_m, warps_n;  // For fma, the threads that share one k.
-  InboxParams inbox;
+  ReducerParams reduction buffer;
   Destination to;
   BatchSteps steps[2];
 };
@@ -103,7 +103,7 @@ struct GemvParams {
   uint32_t tiles;
   int k, tile_rows;
   int row_lanes;
-  bool k_outer;
+  bool mn_major;
   Matrix a, b;
   Destination to;
 };

@@ -6,11 +6,11 @@
 #include <tuple>
 #include <utility>
 
-#include "ffi/partition.h"
+#include "ffi/layout/geometry.h"
+#include "ffi/layout/partition.h"
+#include "ffi/layout/reject.h"
+#include "ffi/layout/tiles.h"
 #include "ffi/planner/cost.h"
-#include "ffi/planner/geometry.h"
-#include "ffi/planner/tiles.h"
-#include "ffi/reject.h"
 
 namespace splitk {
 namespace {
@@ -34,7 +34,7 @@ class Lister {
         most_groups_(workspace_bytes / WorkspaceBytesPerGroup(p_)),
         plans_(plans) {
     base_.swap = swap;
-    base_.copy_engine = device.hopper;
+    base_.tma = device.hopper;
     base_.mirror = p_.symmetric;
     base_.swizzle = options_.swizzle == Swizzle::kAuto ? Swizzle::kIdentity : options_.swizzle;
   }
@@ -74,15 +74,15 @@ class Lister {
 
   void ListWgmma(const Tile& tile) {
     if (tile.math == Math::kSplitBF16 && options_.batch_invariant) return;  // No other tile rounds as it does.
-    if (tile.widens() && (!KOuter(p_.a) || KOuter(p_.b))) return;
+    if (tile.widens() && (!MnMajor(p_.a) || MnMajor(p_.b))) return;
     if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
     for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
       Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
       const bool too_few_threads = tile.math == Math::kTf32 && tile.cols > 64 * warpgroups;  // To rewrite B.
       if (Rereads(plan) || too_few_threads) continue;
       ListSplits(plan);
-      plan.paired = tile.pairs() && p_.m > plan.tile_rows && !plan.mirror;
-      if (plan.paired) ListSplits(plan);
+      plan.multicast = tile.multicasts() && p_.m > plan.tile_rows && !plan.mirror;
+      if (plan.multicast) ListSplits(plan);
     }
   }
 
@@ -114,10 +114,10 @@ class Lister {
     const bool forced = options_.slices > 1 || options_.reduction == Reduction::kWorkspace;
     if (p_.n != 1 || p_.k > kMaxGemvK || p_.symmetric || forced || p_.b.col_stride != 1) return;
     const int width = 16 / SizeOf(p_.a.dtype);
-    const bool k_outer = KOuter(p_.a);
-    if (!Aligned(p_, kA) || (k_outer ? p_.m % width != 0 : p_.k % width != 0 || !Aligned(p_, kB))) return;
+    const bool mn_major = MnMajor(p_.a);
+    if (!Aligned(p_, kA) || (mn_major ? p_.m % width != 0 : p_.k % width != 0 || !Aligned(p_, kB))) return;
     if (options_.reduction == Reduction::kCluster && !device_.hopper) return;
-    for (int lanes = 1; lanes <= (k_outer ? 32 : 1) && lanes / 2 * width < p_.m; lanes *= 2) {
+    for (int lanes = 1; lanes <= (mn_major ? 32 : 1) && lanes / 2 * width < p_.m; lanes *= 2) {
       const Plan plan = Tiled(Kernel::kGemv, width, 1, lanes, 1);
       first_ring_ = plans_.size();
       Keep(plan, GeometryOf(p_, plan));
@@ -163,7 +163,7 @@ class Lister {
   }
 
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
-    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma || plan.paired))
+    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma || plan.multicast))
       return false;
     if (cluster * groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
     if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
@@ -232,7 +232,7 @@ class Lister {
     const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;
     int depth = plan.kernel == Kernel::kFma ? kUnit : TileOf(p_, plan).step_k() * plan.k_warps;
     const auto padded = [](const Matrix& matrix, int64_t bytes, int tile) {
-      return KOuter(matrix) ? bytes : tile * SizeOf(matrix.dtype);
+      return MnMajor(matrix) ? bytes : tile * SizeOf(matrix.dtype);
     };
     const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
     const int64_t bytes =
@@ -282,7 +282,7 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
   std::vector<Plan> plans;
   Lister(problem, false, device, workspace_bytes, plans).ListTiles();
   const bool swap_changes_nothing =
-      problem.m == problem.n && problem.a.dtype == problem.b.dtype && KOuter(problem.a) == KOuter(problem.b);
+      problem.m == problem.n && problem.a.dtype == problem.b.dtype && MnMajor(problem.a) == MnMajor(problem.b);
   if (!problem.symmetric && !swap_changes_nothing) Lister(problem, true, device, workspace_bytes, plans).ListTiles();
   if (plans.empty()) Explain(problem, device, workspace_bytes);
   return plans;

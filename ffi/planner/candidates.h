@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ffi/plan.h"
+#include "ffi/layout/plan.h"
 
 namespace splitk {
 

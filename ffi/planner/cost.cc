@@ -4,8 +4,8 @@
 #include <cmath>
 #include <initializer_list>
 
-#include "ffi/partition.h"
-#include "ffi/planner/tiles.h"
+#include "ffi/layout/partition.h"
+#include "ffi/layout/tiles.h"
 
 namespace splitk {
 namespace {
@@ -49,7 +49,7 @@ class Model {
     const double size = SizeOf(p_.a.dtype), warps = blocks_ * kGemvWarps, chip = device_.multiprocessors;
     const double loads = std::ceil(p_.k * plan_.tile_rows * size / 512);
     const double memory =
-        DistinctMegabytes() * MemoryCost() * (1 + c_[kShortLines] * (g_.a.k_outer ? 128 / (rows_ * size) : 0));
+        DistinctMegabytes() * MemoryCost() * (1 + c_[kShortLines] * (g_.a.mn_major ? 128 / (rows_ * size) : 0));
     return c_[kLaunch] + c_[kStartGemv] +
            Blend({memory, std::ceil(warps / chip / 32) * std::ceil(loads / 8) * c_[kGemvRoundTrip],
                   std::ceil(warps / chip) * loads * c_[kGemvLoad] / kCyclesPerMicrosecond});
@@ -84,17 +84,17 @@ class Model {
             flag(plan_.kernel == Kernel::kFma),
             flag(!tiled),
             flag(plan_.workspace),
-            flag(plan_.paired),
+            flag(plan_.multicast),
             flag(plan_.mirror),
             flag(plan_.cluster > 1),
             flag(plan_.cluster > 2),
             flag(plan_.cluster > 8),
             flag(plan_.slices == 1),
-            flag(g_.a.k_outer),
-            flag(g_.b.k_outer),
+            flag(g_.a.mn_major),
+            flag(g_.b.mn_major),
             flag(p_.epilogue.out.row_stride <= 1),
-            flag(g_.a.copy == Copy::kChunks),
-            flag(g_.b.copy == Copy::kChunks),
+            flag(g_.a.copy == Copy::kCpAsync),
+            flag(g_.b.copy == Copy::kCpAsync),
             flag(g_.a.flat),
             flag(g_.b.flat),
             flag(g_.tiles_m == 1),
@@ -125,8 +125,8 @@ class Model {
             size(g_.tiles_n),
             size(g_.a.element_bytes),
             flag(g_.common_index < 0),
-            flag(g_.exit == Exit::kThroughInbox),
-            flag(g_.inbox_overlaps),
+            flag(g_.exit == Exit::kThroughShared),
+            flag(g_.sums_overlaps),
             flag(g_.a.swizzled),
             flag(g_.in_order),
             flag(plan_.stages <= 2),
@@ -138,7 +138,7 @@ class Model {
             size(crowd * std::max(plan_.stages, 1) * (1 + g_.stage_bytes)),
             size(g_.tiles_m),
             size(1 + g_.a.line_bytes),
-            size(1 + g_.inbox_bytes / 1024.0),
+            size(1 + g_.sums_bytes / 1024.0),
             size(g_.threads),
             flag(tile_.rewrites_b()),
             capped(straddling_, 1),
@@ -172,20 +172,20 @@ class Model {
 
   // A padded box also reads the start of the next tile's line.
   double Overhang(const StagedOperand& operand, int64_t tiles) const {
-    const bool reads_on = operand.copy == Copy::kBoxes && !operand.segmented && operand.pitch > operand.line_bytes &&
-                          (!operand.k_outer || tiles > 1);
+    const bool reads_on = operand.copy == Copy::kTmaTensor && !operand.segmented &&
+                          operand.pitch > operand.line_bytes && (!operand.mn_major || tiles > 1);
     return reads_on ? 128.0 / operand.line_bytes : 0;
   }
 
-  // From 0 to 1: how much more work L2 has with the copy engine's bytes, for where they land. See Congruence.
+  // From 0 to 1: how much more work L2 has with TMA's bytes, for where they land. See SharedAlignment.
   static double Incongruence(const StagedOperand& operand) {
-    if (operand.swizzled || operand.copy == Copy::kChunks) return 0;
-    return (128.0 / Congruence(operand, operand.pitch) - 1) / 7;
+    if (operand.swizzled || operand.copy == Copy::kCpAsync) return 0;
+    return (128.0 / SharedAlignment(operand, operand.pitch) - 1) / 7;
   }
 
   // The same for a swizzled box, whose lines cross those of L2 unless the stride is a multiple of their length.
   static double Straddling(const StagedOperand& operand) {
-    const int congruence = Congruence(operand, 0);
+    const int congruence = SharedAlignment(operand, 0);
     return operand.swizzled && congruence < operand.pitch ? (128.0 / congruence - 1) / 7 : 0;
   }
 
@@ -199,7 +199,7 @@ class Model {
     return 1 - bytes(g_.tiles_m - 1, g_.tiles_n - 1) / bytes(0, 0);
   }
 
-  double MegabytesFromL2() const { return blocks_ * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.paired)) / kMega; }
+  double MegabytesFromL2() const { return blocks_ * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.multicast)) / kMega; }
 
   // How often the average byte comes from L2 again.
   double Rereads() const { return std::max(0.0, MegabytesFromL2() / std::max(DistinctMegabytes(), 1e-9) - 1); }
@@ -218,8 +218,8 @@ class Model {
     const double from_l2 = MegabytesFromL2() * blocks / blocks_, rereads = Rereads();
     const double misplaced = 1 + c_[kIncongruent] * incongruence_ + c_[kStraddling] * straddling_;
     const double overhang = ByBytes(Overhang(g_.a, g_.tiles_m), Overhang(g_.b, g_.tiles_n));
-    const double waste = c_[kShortLines] * ByBytes(g_.tiles_m > 1 || !g_.a.k_outer ? shortness(g_.a) : 0,
-                                                   g_.tiles_n > 1 || !g_.b.k_outer ? shortness(g_.b) : 0) +
+    const double waste = c_[kShortLines] * ByBytes(g_.tiles_m > 1 || !g_.a.mn_major ? shortness(g_.a) : 0,
+                                                   g_.tiles_n > 1 || !g_.b.mn_major ? shortness(g_.b) : 0) +
                          c_[kOverhang] * overhang + (plan_.cluster > 2) * c_[kClustered] +
                          (c_[kRereads] * std::min(rereads, 2.0) + c_[kCrowding]) * std::min(crowd, 2.0) +
                          c_[kUneven] * Unevenness() * std::min(rereads, 1.0);
@@ -243,15 +243,15 @@ class Model {
 
   Cycles Loading() const {
     const auto cycles = [&](const StagedOperand& operand, double rows) -> Cycles {
-      const double lines = operand.flat ? 1 : operand.k_outer ? plan_.stage_k : rows;
+      const double lines = operand.flat ? 1 : operand.mn_major ? plan_.stage_k : rows;
       const double bytes = operand.flat ? 1.0 * operand.line_bytes * plan_.stage_k : operand.line_bytes;
-      if (operand.copy == Copy::kBoxes) {
+      if (operand.copy == Copy::kTmaTensor) {
         const double box_lines = operand.swizzled ? 1.0 * operand.bytes / operand.pitch : lines;
         return {box_lines * CeilDiv(operand.pitch, 128) *
                     (c_[operand.swizzled ? kBoxLine : kPaddedLine] + Straddling(operand) * c_[kStraddlingLine]),
                 0};
       }
-      if (operand.copy == Copy::kBulk) return {0, lines * c_[kBulkLine]};
+      if (operand.copy == Copy::kTmaBulk) return {0, lines * c_[kBulkLine]};
       const double passes = operand.flat ? bytes / 512 : lines / 4 * std::ceil((bytes + 15 * !operand.aligned) / 128);
       return {0, passes * c_[kChunkPass] + lines / 4 * c_[kChunkLine]};
     };
@@ -276,7 +276,7 @@ class Model {
       return {steps * std::hypot(each, c_[kWidenWgmma]) * plan_.tile_rows / tile_.rows, steps * c_[kWidenLatency]};
     }
     if (plan_.kernel == Kernel::kFma) {
-      const bool packed = g_.a.k_outer && g_.a.aligned && g_.b.k_outer && g_.b.aligned;
+      const bool packed = g_.a.mn_major && g_.a.aligned && g_.b.mn_major && g_.b.aligned;
       const double turns =
           1.0 * plan_.stage_k * FmaThreads(plan_.tile_rows) * FmaThreads(plan_.tile_cols) / (kMathWarps * 32);
       const double each =
@@ -326,13 +326,13 @@ class Model {
             c_[plan_.workspace                   ? kDump
                : p_.epilogue.out.row_stride <= 1 ? kOutputDown
                                                  : kOutputAcross];
-    time += plan_.paired * c_[kPair];
-    if (g_.exit != Exit::kThroughInbox) return time;
+    time += plan_.multicast * c_[kPair];
+    if (g_.exit != Exit::kThroughShared) return time;
 
     const int fragments = CeilDiv(plan_.tile_rows, kFragmentRows) * CeilDiv(plan_.tile_cols, kFragmentCols);
     const int rounds = CeilDiv(CeilDiv(fragments, plan_.cluster), g_.threads / 32);
     const double store = plan_.workspace ? c_[kCollect] / 2 : c_[kCollect] + plan_.mirror * c_[kMirror];
-    time += rounds * (store + plan_.cluster * plan_.k_warps * c_[kPerSource]) + g_.inbox_overlaps * c_[kInboxOverlap];
+    time += rounds * (store + plan_.cluster * plan_.k_warps * c_[kPerSource]) + g_.sums_overlaps * c_[kInboxOverlap];
     if (plan_.cluster == 1) return time;
     return time + c_[kCluster] + plan_.cluster * c_[kPerRank] +
            megabytes * plan_.k_warps * (1 - 1.0 / plan_.cluster) * c_[kRemote];

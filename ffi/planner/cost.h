@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "ffi/plan.h"
+#include "ffi/layout/geometry.h"
+#include "ffi/layout/plan.h"
 #include "ffi/planner/correction.h"
-#include "ffi/planner/geometry.h"
 
 namespace splitk {
 

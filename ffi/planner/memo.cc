@@ -3,6 +3,8 @@
 #include <array>
 #include <map>
 
+#include "ffi/planner/planner.h"
+
 namespace splitk {
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ffi/plan.h"
+#include "ffi/layout/plan.h"
 
 namespace splitk {
 

@@ -1,11 +1,11 @@
-#include "ffi/cpu/planner.h"
+#include "ffi/planner/planner.h"
 
 #include <algorithm>
 #include <cctype>
 
-#include "ffi/plan.h"
+#include "ffi/layout/reject.h"
 #include "ffi/planner/candidates.h"
-#include "ffi/reject.h"
+#include "ffi/planner/cpu.h"
 
 namespace splitk {
 namespace {

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jax_splitk import _cpu
+from jax_splitk import _cpu, _planner
 
 F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
 I8, I32, E4M3, E5M2 = "int8", "int32", "float8_e4m3fn", "float8_e5m2"
@@ -55,7 +55,7 @@ BACK_ENDS = ["cpu", GPU]
 
 
 def device_of(back_end):
-    return cuda().device(0) if back_end == "cuda" else _cpu.device_named(back_end)
+    return cuda().device(0) if back_end == "cuda" else _planner.device_named(back_end)
 
 
 def dtype_of(name):
@@ -135,9 +135,9 @@ class Product:
         if self.back_end == "cuda" and not self.poison:
             self.memory["out"].buffer = cuda().Buffer(self.memory["out"].host.nbytes)
             self.memory["out"].address = self.memory["out"].buffer.address
-        self.call = _cpu.Call(
+        self.call = _planner.Call(
             "partials" if self.partials else "gemm",
-            out=_cpu.Array(self.out, shape, axes, self.memory["out"].address),
+            out=_planner.Array(self.out, shape, axes, self.memory["out"].address),
             **arrays,
             alpha_value=1.0 if "alpha" in arrays else self.alpha,
             beta_value=1.0 if "beta" in arrays else self.beta,
@@ -161,20 +161,20 @@ class Product:
         stored = array.transpose(*order, *(i for i in range(array.ndim) if i not in order))
         self.memory[name] = self.memory["a"] if name == "b" and self.symmetric else Memory(self.back_end, stored)
         shape = [array.shape[i] for i in order]
-        return _cpu.Array(array.dtype.name, shape, [axes[i] for i in order], self.memory[name].address)
+        return _planner.Array(array.dtype.name, shape, [axes[i] for i in order], self.memory[name].address)
 
     def _place_broadcast(self, name, array):
         axes = [*self._batch_axes(self.batch), M, N][len(self.batch) + 2 - array.ndim :]
         kept = [i for i, size in enumerate(array.shape) if size != 1]
         self.memory[name] = Memory(self.back_end, array)
         shape = [array.shape[i] for i in kept]
-        return _cpu.Array(array.dtype.name, shape, [axes[i] for i in kept], self.memory[name].address)
+        return _planner.Array(array.dtype.name, shape, [axes[i] for i in kept], self.memory[name].address)
 
     def candidates(self):
-        return _cpu.candidates(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
+        return _planner.candidates(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
 
     def run(self, plan=None):
-        plan = plan or _cpu.plan(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
+        plan = plan or _planner.plan(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
         size = plan.workspace_bytes
         if self.back_end == "cuda":
             module, workspace = cuda(), cuda().Buffer(size)
@@ -234,6 +234,6 @@ def reduction_of(plan):
     return "cluster" if plan.cluster > 1 else "none"
 
 
-def one_of_each(plans, key=lambda plan: (plan.kernel, plan.paired, reduction_of(plan))):
+def one_of_each(plans, key=lambda plan: (plan.kernel, plan.multicast, reduction_of(plan))):
     """The planner's favourite among the plans of each kind."""
     return list({key(plan): plan for plan in reversed(plans)}.values())

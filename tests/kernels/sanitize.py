@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from direct import BF16, E4M3, F16, F32, F64, I8, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
 
-from jax_splitk import _cpu
+from jax_splitk import _planner
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # Operand types, batch, m, n (0 for a Gram matrix), k, layout, and other options.
@@ -54,7 +54,7 @@ def run_everything(tool):
         product = Product("cuda", integers(rng, (*batch, m, k), a_type), b, layout, poison=False, **options)
         # Of each kind, the plan with the fewest slices: its ring goes round most often.
         plans = sorted(product.candidates(), key=lambda plan: -plan.slices)
-        for kind, plan in {(plan.kernel, plan.paired, reduction_of(plan)): plan for plan in plans}.items():
+        for kind, plan in {(plan.kernel, plan.multicast, reduction_of(plan)): plan for plan in plans}.items():
             if tool == "racecheck" and misleads_racecheck(plan, (a_type, b_type)):
                 continue
             product.check(plan)
@@ -62,8 +62,8 @@ def run_everything(tool):
     assert {kernel for kernel, _, _ in seen} == {"wgmma", "mma", "fma", "gemv"}
 
     partials, out = Memory("cuda", np.ones((40, 5, 7), np.float32)), Memory("cuda", np.zeros((5, 7), np.float32))
-    source = _cpu.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)
-    cuda().launch(_cpu.Call("reduce", a=source, out=_cpu.Array(F32, (5, 7), (M, N), out.address)), None, 0, 0)
+    source = _planner.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)
+    cuda().launch(_planner.Call("reduce", a=source, out=_planner.Array(F32, (5, 7), (M, N), out.address)), None, 0, 0)
     assert (out.read() == 40).all()
     print(f"{len(seen)} kinds of plan")
 
@@ -71,8 +71,8 @@ def run_everything(tool):
 def overrun():
     """Claims one more row of output than there is."""
     a, out = Memory("cuda", np.ones((5, 63), np.float32)), Memory("cuda", np.zeros((4, 5), np.float32))
-    operands = {name: _cpu.Array(F32, (5, 63), (rows, K), a.address) for name, rows in (("a", M), ("b", N))}
-    cuda().launch(_cpu.Call("gemm", **operands, out=_cpu.Array(F32, (5, 5), (M, N), out.address)), None, 0, 0)
+    operands = {name: _planner.Array(F32, (5, 63), (rows, K), a.address) for name, rows in (("a", M), ("b", N))}
+    cuda().launch(_planner.Call("gemm", **operands, out=_planner.Array(F32, (5, 5), (M, N), out.address)), None, 0, 0)
 
 
 def under(tool, what):

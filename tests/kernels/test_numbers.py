@@ -30,7 +30,7 @@ from direct import (
     reduction_of,
 )
 
-from jax_splitk import _cpu
+from jax_splitk import _planner
 
 REPEATS = int(os.environ.get("JAX_SPLITK_REPEATS", "200"))
 
@@ -199,8 +199,10 @@ def test_the_bits_do_not_depend_on_earlier_calls():
     size, k = 1 << 23, 2048
 
     def slices(m, n, out):
-        a, b = _cpu.Array(BF16, (m, k), (M, K)), _cpu.Array(BF16, (k, n), (K, N))
-        return _cpu.plan(_cpu.Call("gemm", a=a, b=b, out=_cpu.Array(F32, *out)), device_of("cuda"), size).slices
+        a, b = _planner.Array(BF16, (m, k), (M, K)), _planner.Array(BF16, (k, n), (K, N))
+        return _planner.plan(
+            _planner.Call("gemm", a=a, b=b, out=_planner.Array(F32, *out)), device_of("cuda"), size
+        ).slices
 
     m, n = next(
         (m, n)
@@ -211,7 +213,7 @@ def test_the_bits_do_not_depend_on_earlier_calls():
     a, b = normal(rng, (m, k), BF16), normal(rng, (k, n), BF16)
     for trans_out in (False, True):
         product = Product("cuda", a, b, trans_out=trans_out)
-        product.run(_cpu.plan(product.call, device_of("cuda"), size))
+        product.run(_planner.plan(product.call, device_of("cuda"), size))
         planned = product.memory["out"].read()
         cuda().launch(product.call, None, workspace.address, size)
         np.testing.assert_array_equal(product.memory["out"].read(), planned)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from direct import BACK_ENDS, BF16, F16, F32, F64, FIRST_BATCH, I32, SLICE, M, Memory, N, cuda, dtype_of, integers
 
-from jax_splitk import _cpu
+from jax_splitk import _cpu, _planner
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64, I32])
@@ -19,10 +19,10 @@ def test_reduce(back_end, order, dtype):
         source = Memory(back_end, partials.transpose(order))
         expected = partials.astype(np.float64).sum(1)
         out = Memory(back_end, np.full(expected.shape, 99, dtype_of(out_type)))
-        call = _cpu.Call(
+        call = _planner.Call(
             "reduce",
-            a=_cpu.Array(dtype, source.host.shape, axes, source.address),
-            out=_cpu.Array(out_type, expected.shape, [FIRST_BATCH, M, N], out.address),
+            a=_planner.Array(dtype, source.host.shape, axes, source.address),
+            out=_planner.Array(out_type, expected.shape, [FIRST_BATCH, M, N], out.address),
         )
         (cuda() if back_end == "cuda" else _cpu).launch(call, None, 0, 0)
         np.testing.assert_array_equal(out.read(), expected)

@@ -19,7 +19,7 @@ from direct import (
     reduction_of,
 )
 
-from jax_splitk import _cpu
+from jax_splitk import _planner
 
 pytestmark = needs_gpu
 
@@ -37,7 +37,7 @@ OPERANDS = {
 }
 
 
-@pytest.mark.parametrize(("kernel", "math", "rows", "cols"), _cpu.tiles())
+@pytest.mark.parametrize(("kernel", "math", "rows", "cols"), _planner.tiles())
 def test_tile(kernel, math, rows, cols):
     hopper = device_of("cuda").hopper
     if kernel == "wgmma" and not hopper:
@@ -118,7 +118,7 @@ def test_many_tiles(layout, swizzle):
     rng = np.random.default_rng(2)
     a, b = integers(rng, (2, 1304, 136), BF16), integers(rng, (2, 136, 1416), BF16)
     product = Product("cuda", a, b, layout, swizzle=swizzle)
-    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, plan.paired)):
+    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, plan.multicast)):
         product.check(plan)
 
 

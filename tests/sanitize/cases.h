@@ -10,8 +10,8 @@
 #include <random>
 #include <vector>
 
-#include "ffi/call.h"
-#include "ffi/epilogue.h"
+#include "ffi/call/call.h"
+#include "ffi/layout/epilogue.h"
 
 namespace splitk::test {
 

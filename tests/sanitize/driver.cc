@@ -8,9 +8,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "ffi/cpu/planner.h"
 #include "ffi/cpu/stages.h"
-#include "ffi/partition.h"
+#include "ffi/layout/partition.h"
+#include "ffi/planner/planner.h"
 #include "tests/sanitize/cases.h"
 
 namespace splitk::test {
@@ -38,7 +38,8 @@ std::string Launch(const Call& call, const std::optional<Plan>& plan, Random& ra
   const std::unique_ptr<char[]> workspace(new char[workspace_bytes]);
   std::memset(workspace.get(), 0xff, workspace_bytes);
   std::memset(out.data, 0xff, out_bytes);
-  for (const cpu::Stage& stage : cpu::MakeStages(Describe(call), plan, workspace.get(), workspace_bytes)) {
+  for (const cpu::Stage& stage :
+       cpu::MakeStages(Describe(call), plan.value_or(Plan{}), workspace.get(), workspace_bytes)) {
     std::vector<int64_t> tasks;
     for (int64_t task = 0; task < stage.tasks; ++task) tasks.push_back(task);
     random.Shuffle(tasks);

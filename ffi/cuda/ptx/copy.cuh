@@ -52,7 +52,7 @@ SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, ui
 }
 
 // The same, to the same place in both blocks of a cluster of two.
-SPLITK_DEVICE void CopyBoxToPair(uint32_t to, const void* map, int x, int y, int z, uint32_t barrier, uint64_t policy) {
+SPLITK_DEVICE void MulticastBox(uint32_t to, const void* map, int x, int y, int z, uint32_t barrier, uint64_t policy) {
   SPLITK_HOPPER_ASM(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" : : "r"(to),

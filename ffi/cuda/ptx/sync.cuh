@@ -36,7 +36,7 @@ SPLITK_DEVICE void InitBarrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Shows initialised barriers to the copy engine and to the rest of the cluster.
+// Shows initialised barriers to TMA and to the rest of the cluster.
 SPLITK_DEVICE void FenceBarrierInit() { SPLITK_HOPPER_ASM("fence.mbarrier_init.release.cluster;" :: : "memory"); }
 
 SPLITK_DEVICE void Arrive(uint32_t barrier) {

@@ -73,14 +73,14 @@ enum class Input : uint8_t { kF16, kBF16, kTf32 };
   SPLITK_WGMMA(kF16, "k16.f32.f16.f16", __VA_ARGS__) SPLITK_WGMMA(kBF16, "k16.f32.bf16.bf16", __VA_ARGS__)
 #define SPLITK_FROM_SHARED(fragments, n, descriptors, transposes)                           \
   SPLITK_WGMMA_HALVES(fragments, n, descriptors ", add, 1, 1, " transposes,                 \
-                      "l"(a), "l"(b), "n"(int{kAOuter}), "n"(int{kBOuter}))
+                      "l"(a), "l"(b), "n"(int{kAMnMajor}), "n"(int{kBMnMajor}))
 #define SPLITK_A_AND_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
 #define SPLITK_FROM_REGISTERS(fragments, n, operands)                                       \
   SPLITK_WGMMA_HALVES(fragments, n, operands ", add, 1, 1, 0", SPLITK_A_AND_B)              \
   SPLITK_WGMMA(kTf32, "k8.f32.tf32.tf32", fragments, n, operands ", add, 1, 1", SPLITK_A_AND_B)
 
 // d += a * b for 64 rows, 8 * kFragments columns and 16 along K. An operand is "outer" when K is its strided axis.
-template <Input kInput, bool kAOuter, bool kBOuter, int kFragments>
+template <Input kInput, bool kAMnMajor, bool kBMnMajor, int kFragments>
 SPLITK_DEVICE void Wgmma(float (&d)[kFragments][4], uint64_t a, uint64_t b) {
   static_assert(kInput != Input::kTf32);
   SPLITK_FROM_SHARED(1, 8, "%4, %5", "%6, %7")

@@ -1,0 +1,209 @@
+#include "ffi/cuda/host/launch.h"
+
+#include <algorithm>
+
+#include "ffi/cuda/host/runtime.h"
+#include "ffi/cuda/host/tensor_map.h"
+#include "ffi/cuda/kernels.h"
+#include "ffi/cuda/params.h"
+#include "ffi/layout/reject.h"
+#include "ffi/planner/memo.h"
+
+namespace splitk {
+namespace {
+
+constexpr int kPortableCluster = 8;
+constexpr int kLeastDiscardedBytes = 1 << 20;
+
+struct Grid {
+  int64_t x, y;
+  int threads, shared_bytes = 0, cluster_x = 1, cluster_y = 1;
+  bool dependent = false;  // May start before the previous kernel ends.
+};
+
+template <class Params>
+void Start(const void* kernel, const Grid& grid, const Params& params, const Device& device, cudaStream_t stream) {
+  if (!kernel) Reject("the plan names a tile that is not compiled");
+  if (grid.x > INT32_MAX) Reject("the problem needs ", grid.x, " blocks, which is more than one launch has");
+  // Attributes are per device. They always get the same values, so threads cannot undo each other's.
+  if (grid.shared_bytes > 0) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
+          "asking for shared memory");
+  }
+  const bool clustered = grid.cluster_x * grid.cluster_y > 1;
+  if (grid.cluster_y > kPortableCluster) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "asking for large clusters");
+  }
+  cudaLaunchAttribute attribute{};
+  if (clustered) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster_x), static_cast<unsigned>(grid.cluster_y), 1};
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  cudaLaunchConfig_t config{
+      dim3(grid.x, grid.y), dim3(grid.threads),         static_cast<size_t>(grid.shared_bytes), stream,
+      &attribute,           clustered || grid.dependent};
+  // Some chips put two clusters on the same multiprocessors while others stay idle. Asking for over half of the shared
+  // memory prevents that.
+  if (const int over_half = device.shared_bytes / 2 + 1; clustered && grid.shared_bytes < over_half) {
+    config.dynamicSmemBytes = over_half;
+    if (!HoldsClusters(kernel, config, grid.cluster_x * grid.cluster_y)) config.dynamicSmemBytes = grid.shared_bytes;
+  }
+  void* arguments[] = {const_cast<Params*>(&params)};
+  Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+Destination DestinationOf(const Problem& p) {
+  Destination to{};
+  to.m = static_cast<int>(p.m);
+  to.n = static_cast<int>(p.n);
+  to.fragment_rows = Divisor(CeilDiv(to.m, kFragmentRows));
+  to.fragment_cols = Divisor(CeilDiv(to.n, kFragmentCols));
+  to.group_fragments = static_cast<uint32_t>(p.entries * to.fragment_rows.value() * to.fragment_cols.value());
+  to.slice_stride = p.kind == Kind::kPartials ? p.slice_stride : 0;
+  to.epilogue = p.epilogue;
+  to.batch = p.batch;
+  return to;
+}
+
+// Up to a cluster's worth of terms are added left to right, as a cluster adds them.
+void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, const Device& device,
+                           cudaStream_t stream) {
+  const bool tree = terms > kMaxCluster && !p.options.batch_invariant;
+  int log2_lanes = 2;
+  while (tree && log2_lanes < 4 && terms > kTreeTermsPerLane << log2_lanes) ++log2_lanes;
+  const bool discard =
+      terms * WorkspaceBytesPerGroup(p) >= kLeastDiscardedBytes && reinterpret_cast<uintptr_t>(to.workspace) % 128 == 0;
+  const int64_t blocks = (int64_t{to.group_fragments} * 32 << log2_lanes) / kWorkspaceThreads;
+  Start(ReduceWorkspaceKernel(p.accumulator(), tree), {blocks, 1, kWorkspaceThreads, 0, 1, 1, device.hopper},
+        WorkspaceParams{terms, log2_lanes, discard, to}, device, stream);
+}
+
+void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
+  int log2_sets = 0;
+  while (p.k > kMaxCluster && log2_sets < 5 && p.k > 8 << log2_sets) ++log2_sets;
+  PartialsParams params{};
+  params.terms = static_cast<int>(p.k);
+  params.terms_per_set = static_cast<int>(CeilDiv(p.k, 1 << log2_sets));
+  params.log2_width = __builtin_ctz(kReduceThreads) - log2_sets;
+  params.to = DestinationOf(p);
+  params.partials = p.a;
+  params.partial_stride = p.slice_stride;
+  params.entries = static_cast<uint32_t>(p.entries);
+  // The array is dense, so with N innermost every other stride is a multiple of N.
+  params.vectorised = p.a.col_stride == 1 && p.n % 4 == 0 && reinterpret_cast<uintptr_t>(p.a.data) % 16 == 0;
+  const int64_t blocks = CeilDiv(p.entries * p.m * CeilDiv(p.n, 4), 1 << params.log2_width);
+  Start(ReducePartialsKernel(p.a.dtype), {blocks, 1, kReduceThreads}, params, device, stream);
+}
+
+WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  WgmmaParams params{};
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    params.steps[role] = MapOperand(p, role, layout, true, params.maps[role]);
+    WgmmaSource& source = params.sources[role];
+    source.bytes = layout.bytes;
+    source.box_bytes = layout.box_bytes();
+    source.boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.multicast ? 2 : 1);
+    source.line_bytes = layout.line_bytes;
+    source.line_elements = layout.line_bytes / layout.element_bytes;
+    source.element_bytes = layout.element_bytes;
+    source.mn_major = layout.mn_major;
+    source.evict_first = layout.evict_first;
+  }
+  params.a_dtype = p.a.dtype;
+  return params;
+}
+
+StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  StagedParams params{};
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
+    StagedSource& source = params.sources[role];
+    source.layout = layout;
+    source.data = static_cast<const char*>((role == kA ? p.a : p.b).data);
+    source.end = source.data + p.elements(role) * layout.element_bytes;
+    source.row_bytes = layout.mn_major ? layout.element_bytes : layout.line_stride;
+    source.k_bytes = layout.mn_major ? layout.line_stride : layout.element_bytes;
+    source.rows = static_cast<int>(role == kA ? p.m : p.n);
+    source.tile = role == kA ? plan.tile_rows : plan.tile_cols;
+    source.segment = Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX);
+  }
+  const auto along = [&](int tile, int warp) {
+    return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
+  };
+  params.stage_k = plan.stage_k;
+  params.common_index = g.common_index;
+  params.warps_m = along(plan.tile_rows, plan.warp_rows);
+  params.warps_n = along(plan.tile_cols, plan.warp_cols);
+  return params;
+}
+
+const void* StagedKernel(const Problem& p, const Plan& plan) {
+  if (plan.kernel == Kernel::kFma) return FmaKernel(p.a.dtype);
+  const Tile tile = TileOf(p, plan);
+  if (SizeOf(p.a.dtype) == 1) return MmaKernel8Bit(tile);
+  return tile.math == Math::kF16 || tile.math == Math::kBF16 ? MmaKernel16Bit(tile) : MmaKernelWide(tile);
+}
+
+// The problem is already swapped as the plan says.
+void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const Device& device, cudaStream_t stream) {
+  const Geometry g = GeometryOf(p, plan);
+  const int groups = plan.slices / plan.cluster;
+  const Grid grid{g.blocks, plan.slices, g.threads, g.shared_bytes, 1 + plan.multicast, plan.cluster};
+  const TileOrder order(plan.swizzle, CeilDiv(g.tiles_m, 1 + plan.multicast), g.tiles_n, g.triangular, plan.swap);
+  const int k = static_cast<int>(p.k);
+  Destination to = DestinationOf(p);
+  to.interleaved = g.interleaved;
+  to.mirror = plan.mirror;
+  to.workspace = plan.workspace ? workspace : nullptr;
+
+  if (plan.kernel == Kernel::kGemv) {
+    const uint32_t tiles = static_cast<uint32_t>(p.entries * g.tiles_m);
+    const GemvParams params{order, tiles, k, plan.tile_rows, plan.tile_rows / plan.warp_rows, g.a.mn_major,
+                            p.a,   p.b,   to};
+    return Start(GemvKernel(p.a.dtype), grid, params, device, stream);
+  }
+
+  const auto start = [&](const void* kernel, auto&& params) {
+    const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
+    params.schedule = {plan.tile_rows, plan.tile_cols, k,
+                       plan.stages,    g.stage_bytes,  g.share_diagonal,
+                       g.in_order,     plan.multicast, Partition(p.k, plan.slices, plan.runs),
+                       order};
+    params.reducer = {
+        Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
+        plan.k_warps,          g.sums_offset,          g.exit,
+        g.sums_overlaps};
+    params.to = to;
+    Start(kernel, grid, params, device, stream);
+  };
+  if (plan.kernel == Kernel::kWgmma) {
+    start(WgmmaKernel(TileOf(p, plan)), WgmmaParamsOf(p, plan, g));
+  } else {
+    start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
+  }
+
+  if (plan.workspace) LaunchReduceWorkspace(p, to, groups, device, stream);
+}
+
+}  // namespace
+
+void Launch(const Problem& problem, const Plan* given, Workspace workspace, cudaStream_t stream) {
+  if (problem.empty()) return;
+  const Device device = CurrentDevice();
+  if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
+  const Plan plan = given ? *given : RememberedPlan(problem, device, workspace.bytes);
+  if (plan.workspace_bytes > workspace.bytes) {
+    Reject("the plan needs a workspace of ", plan.workspace_bytes, " bytes, got ", workspace.bytes);
+  }
+  if (plan.workspace && reinterpret_cast<uintptr_t>(workspace.data) % 16 != 0) {
+    Reject("the workspace's address, ", workspace.data, ", is not a multiple of 16");
+  }
+  LaunchProduct(plan.swap ? Swapped(problem) : problem, plan, workspace.data, device, stream);
+}
+
+}  // namespace splitk

@@ -1,0 +1,153 @@
+// The mma.sync kernel, for sm_80 and later and for any size, alignment and type. Only the warp's tile is compiled in:
+// the planner arranges up to eight such warps along M, N and K, which is how a block fits a width like 37 or 100.
+#pragma once
+
+#include "ffi/cuda/kernels.h"
+#include "ffi/cuda/mma/warp_math.cuh"
+
+namespace splitk {
+
+// Redoes every sum of one run that is not finite in plain f32, straight from global memory, so that Inf, NaN and
+// overflow behave as they do there. The warp's steps start at `steps.begin` and are `stride` apart.
+template <int kRows, int kCols, int kStepK>
+SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedParams& p, const Block& block, int row,
+                                 int col, Range steps, int stride) {
+  constexpr int kCount = kRows * kCols * 4;
+  float probe = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) probe = fmaf(sums[i / 4][i % 4], 0.f, probe);
+  if (probe == 0) return;
+
+  float copy[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) copy[i] = sums[i / 4][i % 4];
+#pragma unroll 1
+  for (int i = 0; i < kCount; ++i) {
+    const Place<4> place(p.to, block.row + row + i / 4 / kCols * kFragmentRows,
+                         block.col + col + i / 4 % kCols * kFragmentCols, Lane());
+    const int m = place.row + i / 2 % 2 * place.row_step, n = place.col + i % 2;
+    if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
+    const StagedSource &a = p.sources[kA], &b = p.sources[kB];
+    const char* const a_row = RowAddress(a, p.to.batch, kA, block.entry, m);
+    const char* const b_row = RowAddress(b, p.to.batch, kB, block.entry, n);
+    float sum = 0;
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end && sum == sum; step += stride) {
+      const int end = min(step + kStepK, steps.end);
+#pragma unroll 4
+      for (int k = step; k < end; ++k) {
+        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.layout.format.dtype, 0),
+                   LoadAs<float>(b_row + k * b.k_bytes, b.layout.format.dtype, 0), sum);
+      }
+    }
+    copy[i] = sum;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i / 4][i % 4] = copy[i];
+}
+
+// Calls `loop` with entry `index` of kCommonFormats, as types. Returns false if there is no such entry.
+template <Math kMath, int kCols, int kIndex = 0, class Loop>
+SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
+  if constexpr (kIndex == kCommonFormatCount) {
+    return false;
+  } else {
+    constexpr Formats kPair = kCommonFormats[kIndex];
+    if constexpr (kPair.math == kMath && (kCols > 1 || kPair.b.reading != Reading::kRowPairs)) {
+      if (index == kIndex) {
+        loop(Fixed<kPair.a.dtype, kPair.a.reading>{}, Fixed<kPair.b.dtype, kPair.b.reading>{}, true);
+        return true;
+      }
+    }
+    return WithCommonFormats<kMath, kCols, kIndex + 1>(index, loop);
+  }
+}
+
+template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
+__global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ StagedParams p) {
+  using WarpMath = WarpMathOf<kMath, kRows, kCols, kStepK / 16>;
+  using Acc = typename WarpMath::Acc;
+  PrefetchMaps(p);
+  const int warp = Warp() - kLoadWarps;
+  const Block block(p.schedule);
+  const BlockReducer<Acc> reducer(p.reducer, p.to, block);
+  if (warp < 0) LoadSlice(p, block, reducer, warp + kLoadWarps);
+
+  // Warps w and w + 4 share a scheduler. Opposite corners of the tile even out the work that a triangle leaves them.
+  uint32_t k_warp = warp >= 4 && blockDim.x == kStagedThreads ? warp ^ 3 : warp;
+  const int fragment_row = p.warps_m.Pop(k_warp) * kRows, fragment_col = p.warps_n.Pop(k_warp) * kCols;
+  Acc sums[kRows * kCols][4] = {};
+  if (warp >= 0) {
+    const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
+    Ring ring(p.schedule);
+    const WarpMath math(p, block, row, col);
+    const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
+                        (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
+    const Range slice = ElementsOf(p.schedule, block);
+    Runs runs = p.schedule.partition.RunsOf(block.units);
+    RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
+    const auto order_columns = [&] {
+      if constexpr (std::is_same_v<Acc, float> && kCols > 1) {
+        if (p.sources[kB].layout.format.reading == Reading::kRowPairs) OrderColumns<kRows, kCols>(sums);
+      }
+    };
+
+    // The warps along K take steps in turn. A stage holds a whole number of turns, and a run may end anywhere in one.
+    const int stride = Keep(p.reducer.k_warps * kStepK);
+    const int common_index = wanted ? p.common_index : -1;
+    int k = slice.begin + k_warp * kStepK, stage_begin = slice.begin, run_end = slice.begin;
+    const auto multiply_run = [&](auto a_format, auto b_format, bool multiply) {
+#pragma unroll 1
+      while (k < run_end) {
+        const int stage = ring.offset(), stage_end = stage_begin + p.stage_k, end = min(stage_end, run_end);
+        ring.WaitUntilFull();
+        if (multiply) {
+#pragma unroll 1
+          do math.Step(sums, a_format, b_format, stage, k - stage_begin);
+          while ((k += stride) < end);
+        } else {
+          k = end;
+        }
+        if (k >= stage_end) {
+          ring.Release();
+          ring.Advance();
+          stage_begin = stage_end;
+        }
+      }
+    };
+    StartConsuming<kStagedArrivals>(p.schedule, reducer, ring, warp, blockDim.x - kLoadThreads);
+#pragma unroll 1
+    for (int run = 0; run < runs.count(); ++run) {
+      run_end = min(run_end + runs.Next() * kUnit, slice.end);
+      const int run_begin = k;
+      if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
+        multiply_run(p.sources[kA].layout.format, p.sources[kB].layout.format, wanted);
+      }
+      if constexpr (kMath == Math::kTf32x3) {
+        order_columns();
+        RedoNonFinite<kRows, kCols, kStepK>(sums, p, block, row, col, {run_begin, run_end}, stride);
+        __syncwarp();
+      }
+      total.Close(sums, run, runs.count());
+    }
+    if constexpr (kMath != Math::kTf32x3) order_columns();
+  }
+  reducer.Open();
+  if (warp >= 0) reducer.template Put<kRows, kCols>(sums, fragment_row, fragment_col, k_warp);
+  reducer.Collect();
+}
+
+// Compiles the tiles of the given kinds of arithmetic. They are spread over several files, which build in parallel.
+template <Math... kMaths>
+const void* FindMmaKernel(const Tile& tile) {
+  return FindTile(tile, [](auto index) -> const void* {
+    constexpr Tile kTile = kTiles[index];
+    if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
+      return reinterpret_cast<const void*>(SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols,
+                                                     kTile.step_k(), kTile.total_in_registers(), kTile.registers()>);
+    }
+    return nullptr;
+  });
+}
+
+}  // namespace splitk

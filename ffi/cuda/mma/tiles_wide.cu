@@ -1,0 +1,7 @@
+#include "ffi/cuda/mma/kernel.cuh"
+
+namespace splitk {
+
+const void* MmaKernelWide(const Tile& tile) { return FindMmaKernel<Math::kTf32, Math::kTf32x3, Math::kF64>(tile); }
+
+}  // namespace splitk

@@ -1,0 +1,212 @@
+// One warp's step of 16 * kDepth along K on kRows x kCols fragments, for each kind of arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+#include <type_traits>
+
+#include "ffi/cuda/mma/read_bytes.cuh"
+#include "ffi/cuda/mma/read_floats.cuh"
+#include "ffi/cuda/mma/read_halves.cuh"
+
+namespace splitk {
+
+// f16 and bf16, with 8-bit operands widened to them.
+template <bool kBF16, bool kByteA, bool kByteB, int kRows, int kCols, int kDepth>
+class HalfMath {
+ public:
+  using Acc = float;
+
+  SPLITK_DEVICE HalfMath(const StagedParams& p, const Block& block, int row, int col)
+      : a_(p, block, row), b_(p, block, col) {}
+
+  template <class A, class B>
+  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+    uint32_t a[kDepth][kRows * 2][2], b[kDepth][kCols][2];
+    Load<kByteB>(b_, b_format, b, stage, k);
+    Load<kByteA>(a_, a_format, a, stage, k);
+#pragma unroll
+    for (int n = 0; n < kDepth * kRows * kCols; ++n) {
+      const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2, j = f % kCols;
+      ptx::MmaHalf<kBF16>(sums[f], a[d][i][0], a[d][i + 1][0], a[d][i][1], a[d][i + 1][1], b[d][j][0], b[d][j][1]);
+    }
+  }
+
+ private:
+  template <bool kByte, class Reader, class F, int kStrips>
+  static SPLITK_DEVICE void Load(const Reader& reader, F format, uint32_t (&r)[kDepth][kStrips][2], int stage, int k) {
+    if constexpr (kByte) {
+      reader.template LoadWidened<kBF16>(format, r, stage, k);
+    } else {
+      reader.Load(format, r, stage, k);
+    }
+  }
+
+  std::conditional_t<kByteA, ByteReader<kA>, HalfReader<kA>> a_;
+  std::conditional_t<kByteB, ByteReader<kB>, HalfReader<kB, kByteA>> b_;
+};
+
+template <int kRows, int kCols, int kDepth>
+class Int8Math {
+ public:
+  using Acc = int32_t;
+
+  SPLITK_DEVICE Int8Math(const StagedParams& p, const Block& block, int row, int col)
+      : a_(p, block, row), b_(p, block, col) {}
+
+  template <class A, class B>
+  SPLITK_DEVICE void Step(int32_t (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+    uint32_t a[kDepth][kRows * 2], b[kDepth][kCols];
+    b_.Load(b_format, b, stage, k);
+    a_.Load(a_format, a, stage, k);
+#pragma unroll
+    for (int n = 0; n < kDepth * kRows * kCols; ++n) {
+      const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2;
+      ptx::MmaInt8(sums[f], a[d][i], a[d][i + 1], b[d][f % kCols]);
+    }
+  }
+
+ private:
+  ByteReader<kA> a_;
+  ByteReader<kB> b_;
+};
+
+class FloatMath {
+ public:
+  using Acc = float;
+
+  SPLITK_DEVICE FloatMath(const StagedParams& p, const Block& block, int row, int col)
+      : a_(p, block, row), b_(p, block, col) {}
+
+ protected:
+  // d += the product of strips a[0] and a[1] with strip b.
+  static SPLITK_DEVICE void Multiply(float (&d)[4], const float (*a)[4], const float (&b)[4]) {
+    const auto bits = [](float x) { return __float_as_uint(x); };
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      ptx::MmaTf32(d, bits(a[0][i]), bits(a[1][i]), bits(a[0][i + 1]), bits(a[1][i + 1]), bits(b[i]), bits(b[i + 1]));
+    }
+  }
+
+  FloatReader<kA> a_;
+  FloatReader<kB> b_;
+};
+
+template <int kRows, int kCols, int kDepth>
+struct Tf32Math : FloatMath {
+  using FloatMath::FloatMath;
+
+  template <class A, class B>
+  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+    float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
+    b_.Load<true>(b_format, b, stage, k);
+    a_.Load<true>(a_format, a, stage, k);
+#pragma unroll
+    for (int n = 0; n < kDepth * kRows * kCols; ++n) {
+      const int d = n / (kRows * kCols), f = n % (kRows * kCols);
+      Multiply(sums[f], a[d] + f / kCols * 2, b[d][f % kCols]);
+    }
+  }
+};
+
+// f32 accuracy from three tf32 products: with x = high + low, all but low * low.
+//  - `low` is scaled up, so that it keeps its bits when x is near the least normal number.
+//  - The two cross terms are made apart and then added, so swapping the operands changes no bit.
+//  - Each step's result is added outside the tensor core, which would truncate.
+// Inf, NaN and numbers that round up to Inf all make a sum that is not finite, and the kernel then redoes it.
+template <int kRows, int kCols, int kDepth>
+struct Tf32x3Math : FloatMath {
+  using FloatMath::FloatMath;
+  static constexpr float kScale = 0x1p13f;
+
+  static SPLITK_DEVICE void Split(const float (&x)[4], float (&high)[4], float (&low)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      high[i] = ptx::RoundToTf32(x[i]);
+      low[i] = (x[i] - high[i]) * kScale;
+    }
+  }
+
+  template <class A, class B>
+  SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+    float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
+    a_.Load<false>(a_format, a, stage, k);
+    b_.Load<false>(b_format, b, stage, k);
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      float a_high[kRows * 2][4], a_low[kRows * 2][4];
+#pragma unroll
+      for (int i = 0; i < kRows * 2; ++i) Split(a[d][i], a_high[i], a_low[i]);
+#pragma unroll
+      for (int j = 0; j < kCols; ++j) {
+        float b_high[4], b_low[4];
+        Split(b[d][j], b_high, b_low);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          float first[4] = {}, second[4] = {}, main[4] = {};
+          Multiply(first, a_low + 2 * i, b_high);
+          Multiply(second, a_high + 2 * i, b_low);
+          Multiply(main, a_high + 2 * i, b_high);
+#pragma unroll
+          for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kScale, main[e]);
+        }
+      }
+    }
+  }
+};
+
+template <int kRows, int kCols, int kDepth>
+class DoubleMath {
+  DoubleReader a_, b_;
+  int below_;  // How far under the diagonal of a symmetric result the tile starts.
+  // A large tile has the registers for one instruction's depth at a time.
+  static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 2 ? 2 : 4;
+
+ public:
+  using Acc = double;
+
+  SPLITK_DEVICE DoubleMath(const StagedParams& p, const Block& block, int row, int col)
+      : a_(p, kA, block, row),
+        b_(p, kB, block, col),
+        below_(Uniform(p.to.mirror ? block.row + row - block.col - col : -1)) {}
+
+  template <class A, class B>
+  SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+    // An instruction that is predicated off still takes its time, so each triangle has a loop of its own.
+    if constexpr (kCols > 4) {
+      if (below_ >= 32) return Multiply<32>(sums, a_format, b_format, stage, k);
+    }
+    if constexpr (kRows > 1) {
+      if (below_ >= 0) return Multiply<0>(sums, a_format, b_format, stage, k);
+    }
+    Multiply<-kRows * kFragmentRows>(sums, a_format, b_format, stage, k);
+  }
+
+ private:
+  // Leaves out the fragments that are wholly below the diagonal, for a tile that starts kBelow rows under it.
+  template <int kBelow, class A, class B>
+  SPLITK_DEVICE void Multiply(double (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+#pragma unroll 1
+    for (int part = 0; part < 16 * kDepth; part += 4 * kValues) {
+      double a[kRows * 2][kValues], b[kCols][kValues];
+      b_.Load(b_format, b, stage, k + part);
+      a_.Load(a_format, a, stage, k + part);
+#pragma unroll
+      for (int n = 0; n < kValues * kRows * kCols; ++n) {
+        const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols, j = f % kCols;
+        if (kBelow + i * kFragmentRows < (j + 1) * kFragmentCols)
+          ptx::MmaDouble(sums[f], a[2 * i][v], a[2 * i + 1][v], b[j][v]);
+      }
+    }
+  }
+};
+
+// In the order of Math's values.
+template <Math kMath, int... kShape>
+using WarpMathOf = std::tuple_element_t<
+    static_cast<int>(kMath),
+    std::tuple<HalfMath<false, false, false, kShape...>, HalfMath<true, false, false, kShape...>, Tf32Math<kShape...>,
+               Tf32x3Math<kShape...>, DoubleMath<kShape...>, HalfMath<false, true, false, kShape...>,
+               HalfMath<true, true, false, kShape...>, HalfMath<false, true, true, kShape...>, Int8Math<kShape...>>>;
+
+}  // namespace splitk

@@ -1,7 +1,0 @@
-#include "ffi/cuda/mma_kernel.cuh"
-
-namespace splitk {
-
-const void* MmaKernel16Bit(const Tile& tile) { return FindMmaKernel<Math::kF16, Math::kBF16>(tile); }
-
-}  // namespace splitk

@@ -1,9 +1,0 @@
-#include "ffi/cuda/mma_kernel.cuh"
-
-namespace splitk {
-
-const void* MmaKernel8Bit(const Tile& tile) {
-  return FindMmaKernel<Math::kByteF16, Math::kByteBF16, Math::kFp8, Math::kInt8>(tile);
-}
-
-}  // namespace splitk

@@ -1,7 +1,0 @@
-#include "ffi/cuda/mma_kernel.cuh"
-
-namespace splitk {
-
-const void* MmaKernelWide(const Tile& tile) { return FindMmaKernel<Math::kTf32, Math::kTf32x3, Math::kF64>(tile); }
-
-}  // namespace splitk

@@ -1,0 +1,60 @@
+// The kernel of `reduce`: adds the caller's partials in a fixed order and applies the epilogue once.
+#include "ffi/cuda/kernels.h"
+#include "ffi/cuda/pipeline/block.cuh"
+#include "ffi/cuda/pipeline/scalars.cuh"
+
+namespace splitk {
+namespace {
+
+constexpr int kLoadsInFlight = 8;
+
+// A thread takes four neighbouring columns.
+template <class T>
+__global__ __launch_bounds__(kReduceThreads) void ReducePartials(const __grid_constant__ PartialsParams p) {
+  using Acc = AccumulatorOf<T>;
+  const Destination& to = p.to;
+  const int width = 1 << p.log2_width, set = threadIdx.x >> p.log2_width, begin = set * p.terms_per_set;
+  const uint64_t vector = (uint64_t{blockIdx.x} << p.log2_width) + (threadIdx.x & (width - 1));
+  const uint32_t per_row = CeilDiv(to.n, 4);
+  const int col = vector % per_row * 4, row = vector / per_row % to.m;
+  const uint64_t entry = vector / per_row / to.m;
+  const int count = min(4, to.n - col);
+  const T* const first = static_cast<const T*>(p.partials.data) + to.batch.Offset(kA, entry) +
+                         row * p.partials.row_stride + col * p.partials.col_stride + begin * p.partial_stride;
+  const int terms = entry < p.entries ? min(p.terms_per_set, p.terms - begin) : 0;
+  Quad<Acc> sum = AddInOrder<kLoadsInFlight>(first, p.partial_stride, terms, [&](const T* from) {
+    Pack<T, 4> values = {};
+    if (p.vectorised) {
+      values = *reinterpret_cast<const Pack<T, 4>*>(from);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i < count) values.v[i] = from[i * p.partials.col_stride];
+      }
+    }
+    return Quad<Acc>{{Acc(values.v[0]), Acc(values.v[1]), Acc(values.v[2]), Acc(values.v[3])}};
+  });
+
+  __shared__ Quad<Acc> stretches[kReduceThreads];
+  if (width < kReduceThreads) {
+    stretches[threadIdx.x] = sum;
+    __syncthreads();
+  }
+  if (set > 0 || entry >= p.entries) return;
+#pragma unroll 8
+  for (int other = threadIdx.x + width; other < kReduceThreads; other += width) sum = Add(sum, stretches[other]);
+  const Writer<Acc> writer(to.epilogue, to.batch, entry);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) writer(row, col + i, sum.v[i]);
+  }
+}
+
+}  // namespace
+
+const void* ReducePartialsKernel(DType partials) {
+  if (partials == DType::kI32) return reinterpret_cast<const void*>(ReducePartials<int32_t>);
+  return ForFloatType(partials, [](auto x) { return ReducePartials<decltype(x)>; });
+}
+
+}  // namespace splitk

@@ -1,0 +1,166 @@
+// How a block's sums leave it, whatever main loop made them. This is the cluster reduction too.
+//
+// A tile's fragments are dealt round-robin to the blocks of the cluster. Every warp pushes its fragments into their
+// owner's reduction buffer, which is [fragment][source][lane] of quads, with the sources ordered by rank and then by
+// warp along K. The owner waits for its own warps and until its barrier has counted the others' bytes, adds the sources
+// in order, and stores the result. No block reads another's memory, so each may leave as soon as it is done.
+//
+// The cluster barrier is used once, before the first push: it shows that every owner has started and, where the
+// reduction buffer lies over the ring, that it has finished reading the ring.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/cuda/output/store.cuh"
+
+namespace splitk {
+
+template <class Acc>
+class BlockReducer {
+ public:
+  SPLITK_DEVICE BlockReducer(const ReducerParams& params, const Destination& to, const Block& block)
+      : p_(params), to_(to), block_(block), rank_(clustered() ? ptx::ClusterRank() : 0) {}
+
+  // By one thread, before the block's first barrier.
+  SPLITK_DEVICE void Init() const {
+    if (!clustered()) return;
+    ptx::InitBarrier(barrier(), 1);
+    ptx::ArriveExpectingBytes(barrier(), owned() * (sources() - p_.k_warps) * kFragmentBytes);
+  }
+
+  // By every thread, after the block's first barrier.
+  SPLITK_DEVICE void Announce() const {
+    if (clustered() && !p_.overlaps) ptx::ClusterArrive();
+    ptx::LaunchDependents();
+  }
+
+  // By every thread, after the main loop.
+  SPLITK_DEVICE void Open() const {
+    if (p_.overlaps) {
+      __syncthreads();
+      if (clustered()) ptx::ClusterArrive();
+    }
+    if (clustered()) ptx::ClusterWait();
+  }
+
+  // Hands over a warp's kRows x kCols fragments, the first of which is fragment (row, col) of the tile.
+  template <int kRows, int kCols>
+  SPLITK_DEVICE void Put(const Acc (&sums)[kRows * kCols][4], int row, int col, int k_warp) const {
+    const auto for_each = [&](auto put) {
+#pragma unroll
+      for (int f = 0; f < kRows * kCols; ++f) put(f / kCols, f % kCols, Quad<Acc>::Of(sums[f]));
+    };
+    if (p_.exit == Exit::kToWorkspace) {
+      const int m = block_.row + row * kFragmentRows, n = block_.col + col * kFragmentCols;
+      Quad<Acc>* const first = InWorkspace<Acc>(to_, blockIdx.y, block_.entry, m, n) + Lane();
+      for_each([&](int i, int j, const Quad<Acc>& quad) {
+        if (Wanted(to_, m + i * kFragmentRows, n + j * kFragmentCols)) {
+          first[(int64_t{i} * to_.fragment_cols.value() + j) * 32] = quad;
+        }
+      });
+    } else if (!clustered()) {
+      for_each([&](int i, int j, const Quad<Acc>& quad) { PutLocal(row + i, col + j, Lane(), k_warp, quad); });
+    } else {
+      const uint32_t step = sources() * kFragmentBytes;
+      const uint32_t first = p_.offset + (rank_ * p_.k_warps + k_warp) * kFragmentBytes + Lane() * sizeof(Quad<Acc>);
+      const uint32_t base = Uniform(ptx::SharedAddress(shared_memory));
+      uint32_t offset = 0, owner = 0;
+      for_each([&](int i, int j, const Quad<Acc>& quad) {
+        if (j == 0) {
+          uint32_t index = (row + i) * p_.fragment_cols.value() + col;
+          owner = p_.cluster.Pop(index);
+          offset = first + index * step;
+        } else if (++owner == p_.cluster.value()) {
+          owner = 0, offset += step;
+        }
+        struct Chunks {
+          uint4 chunk[sizeof(Quad<Acc>) / 16];
+        };
+        uint32_t address = base + offset;
+        for (const uint4& chunk : BitCast<Chunks>(quad).chunk) {
+          ptx::StoreInCluster(address, base + kBarrierOffset, owner, rank_, chunk);
+          address += 16;
+        }
+      });
+    }
+  }
+
+  // One quad, for a block that is not in a cluster.
+  SPLITK_DEVICE void PutLocal(int row, int col, int lane, int k_warp, const Quad<Acc>& quad) const {
+    reinterpret_cast<Quad<Acc>*>(shared_memory + slot(row * p_.fragment_cols.value() + col))[k_warp * 32 + lane] = quad;
+  }
+
+  // By every thread, last. The loading warps get here early, so they take the first fragments, and have their writers
+  // ready before the block's barrier. The computing warps are what that barrier waits for, and go there first.
+  SPLITK_DEVICE void Collect() const {
+    if (p_.exit != Exit::kThroughShared) return;
+    const int first = Warp();
+    const bool early = first < kLoadWarps;
+    if (!early) ptx::SyncBlock();
+    const uint32_t group = p_.cluster.Divide(blockIdx.y);
+    const int count = owned(), warps = blockDim.x / 32;
+    if (early && first >= count) ptx::SyncBlock();
+    if (early && !to_.workspace && !to_.epilogue.plain) {
+#pragma unroll 1
+      for (int other = first + kLoadWarps; other < min(count, warps); other += kLoadWarps) {
+        const Corner corner = CornerOf(other);
+        PrefetchVectors(to_, block_.entry, Place<4>(to_, corner.row, corner.col, Lane()));
+      }
+    }
+#pragma unroll 1
+    for (int index = first; index < count; index += warps) {
+      const Corner corner = CornerOf(index);
+      const auto add_sources = [&] {
+        const int offset = Keep(slot(index) + Lane() * sizeof(Quad<Acc>)), terms = Keep(sources());
+        const uint32_t remote = Keep(clustered() && index == first ? barrier() : 0);
+        if (early && index == first) ptx::SyncBlock();
+        if (remote) ptx::Wait(remote, 0);
+        return AddInOrder<4>(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), 32, terms);
+      };
+      if (to_.workspace) {
+        Quad<Acc>* const quad = Keep(InWorkspace<Acc>(to_, group, block_.entry, corner.row, corner.col) + Lane());
+        const bool wanted = Keep(Wanted(to_, corner.row, corner.col));
+        const Quad<Acc> sum = add_sources();
+        if (wanted) *quad = sum;
+        continue;
+      }
+      Quad<Acc> sum;
+#pragma unroll 1
+      for (int mirrored = 0; mirrored <= to_.mirror; ++mirrored) {
+        const PlaceWriter<Acc, 4> writer(to_, block_.entry, group * to_.slice_stride,
+                                         Place<4>(to_, corner.row, corner.col, Lane(), 0, mirrored));
+        if (!mirrored) sum = add_sources();
+        writer(sum.v);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kFragmentBytes = 32 * sizeof(Quad<Acc>);
+  static constexpr int kBarrierOffset = 8 * 2 * kMaxStages;
+
+  SPLITK_DEVICE bool clustered() const { return SPLITK_HOPPER && p_.cluster.value() > 1; }
+  SPLITK_DEVICE int sources() const { return p_.cluster.value() * p_.k_warps; }
+  SPLITK_DEVICE int owned() const { return p_.cluster.Divide(p_.fragments + p_.cluster.value() - 1 - rank_); }
+  SPLITK_DEVICE uint32_t barrier() const { return ptx::SharedAddress(shared_memory) + kBarrierOffset; }
+
+  struct Corner {
+    int row, col;
+  };
+
+  SPLITK_DEVICE Corner CornerOf(int index) const {
+    uint32_t fragment = index * p_.cluster.value() + rank_;
+    const int col = p_.fragment_cols.Pop(fragment);
+    return {block_.row + static_cast<int>(fragment) * kFragmentRows, block_.col + col * kFragmentCols};
+  }
+
+  // From the start of shared memory.
+  SPLITK_DEVICE int slot(int index) const { return p_.offset + index * sources() * kFragmentBytes; }
+
+  const ReducerParams& p_;
+  const Destination& to_;
+  const Block& block_;
+  const uint32_t rank_;
+};
+
+}  // namespace splitk

@@ -1,0 +1,89 @@
+// From quads to the output or the workspace.
+//
+// This code runs once, after the last byte has arrived, so each instruction adds its whole latency to the call. That is
+// why a writer works out its addresses and fetches the epilogue's operands when it is made, before the sums are there.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ffi/cuda/output/place.cuh"
+#include "ffi/layout/tiles.h"
+
+namespace splitk {
+
+// Whether the fragment that starts at (row, col) has anything to store.
+SPLITK_DEVICE bool Wanted(const Destination& to, int row, int col) {
+  return row < to.m && col < to.n && (!to.mirror || row < col + kFragmentCols);
+}
+
+// Lane 0's quad of the fragment at (row, col). Other fragments of that row follow it.
+template <class Acc>
+SPLITK_DEVICE Quad<Acc>* InWorkspace(const Destination& to, uint32_t group, uint32_t entry, uint32_t row,
+                                     uint32_t col) {
+  const uint32_t fragment = (entry * to.fragment_rows.value() + row / kFragmentRows) * to.fragment_cols.value();
+  return static_cast<Quad<Acc>*>(to.workspace) +
+         (uint64_t{group} * to.group_fragments + fragment + col / kFragmentCols) * 32;
+}
+
+SPLITK_DEVICE int64_t EntryOffset(const Destination& to, Role role, uint32_t entry) {
+  return entry == 0 ? 0 : to.batch.Offset(role, entry);
+}
+
+// Starts the epilogue's vectors on their way from memory, for a writer that is made later.
+SPLITK_DEVICE void PrefetchVectors(const Destination& to, uint32_t entry, const Place<4>& place) {
+  const Epilogue& e = to.epilogue;
+  if (e.alpha.present) Address<4>(e.alpha, EntryOffset(to, kAlpha, entry), place).Prefetch(place.valid);
+  if (e.bias.present) Address<4>(e.bias, EntryOffset(to, kBias, entry), place).Prefetch(place.valid);
+}
+
+template <class Real, int kCount>
+SPLITK_DEVICE Terms<Real, kCount> TermsOf(const Destination& to, uint32_t entry, const Place<kCount>& place) {
+  if (to.epilogue.plain) return {};
+  return FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
+    Unconverted<Real, kCount> elements;
+    Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
+    elements.Convert(loaded);
+  });
+}
+
+// The activation, or kPlain where there is no epilogue at all.
+constexpr int kPlain = -1;
+SPLITK_DEVICE int ActivationCode(const Epilogue& e) { return e.plain ? kPlain : static_cast<int>(e.activation); }
+
+// Applies the epilogue to a place's sums and stores them.
+template <class Acc, int kCount>
+class PlaceWriter {
+ public:
+  // By a whole warp. `offset` moves the output alone, in elements.
+  SPLITK_DEVICE PlaceWriter(const Destination& to, uint32_t entry, int64_t offset, const Place<kCount>& place)
+      : out_(to.epilogue.out, offset + EntryOffset(to, kOut, entry), place),
+        terms_(TermsOf<Real>(to, entry, place)),
+        activation_(Keep(ActivationCode(to.epilogue))) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) valid_ |= place.valid[i] << i;
+    valid_ = Keep(valid_);
+    out_.KeepInRegisters();
+  }
+
+  SPLITK_DEVICE void operator()(const Acc (&sums)[kCount]) const {
+    bool valid[kCount];
+    Real values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) valid[i] = valid_ >> i & 1, values[i] = sums[i];
+    if constexpr (std::is_integral_v<Acc>) {
+      if (out_.Holds(DType::kI32)) return out_.template WithStore<Acc>([&](auto store) { store(valid, sums); });
+    }
+    if (activation_ != kPlain) ApplyEpilogue(terms_, static_cast<Activation>(activation_), values);
+    out_.template WithStore<Real>([&](auto store) { store(valid, values); });
+  }
+
+ private:
+  using Real = RealOf<Acc>;
+
+  Address<kCount> out_;
+  Terms<Real, kCount> terms_;
+  int activation_, valid_ = 0;
+};
+
+}  // namespace splitk

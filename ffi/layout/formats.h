@@ -1,0 +1,86 @@
+// How the mma kernel's warps read an operand from shared memory, and which pairs of ways have a main loop of their own.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/layout/tiles.h"
+
+namespace splitk {
+
+// Shared memory takes about one load instruction in two cycles, however narrow, so an operand gets the widest loads
+// that its layout allows. "Outer" and "inner" say where K is.
+enum class Reading : uint8_t {
+  kMnMajorElements,
+  kKMajorElements,
+  kRowPairs,         // K outer. Of each 16 rows a lane has 2g and 2g + 1, not g and g + 8.
+  kDepthPairs,       // K inner.
+  kMnMajorMatrices,  // ldmatrix. With 8-bit elements, a lane's rows are those of kRowPairs.
+  kKMajorMatrices,
+  kPermuted,  // K inner. A lane has k = 4t to 4t + 3, which is right because the other operand is read likewise.
+};
+
+struct Format {
+  DType dtype = DType::kF32;
+  Reading reading = Reading::kMnMajorElements;
+};
+
+struct Formats {
+  Math math;
+  Format a, b;
+};
+
+// The general loop branches on both formats in every step, which takes as long as a small tile's arithmetic. The common
+// pairs skip that. Each one adds to the build's time.
+// clang-format off
+#define SPLITK_PAIR(math, a, a_reading, b, b_reading) \
+  {Math::math, {DType::a, Reading::a_reading}, {DType::b, Reading::b_reading}}
+#define SPLITK_SAME(math, type, a_reading, b_reading) SPLITK_PAIR(math, type, a_reading, type, b_reading)
+#define SPLITK_HALVES(type)                                                                                 \
+  SPLITK_SAME(type, type, kRowPairs, kRowPairs), SPLITK_SAME(type, type, kMnMajorElements, kMnMajorElements),   \
+  SPLITK_SAME(type, type, kMnMajorMatrices, kKMajorElements)
+#define SPLITK_WEIGHTS(math, a, b) \
+  SPLITK_PAIR(math, a, kMnMajorMatrices, b, kKMajorMatrices), SPLITK_PAIR(math, a, kPermuted, b, kPermuted)
+#define SPLITK_BYTES(math, type) \
+  SPLITK_SAME(math, type, kMnMajorMatrices, kDepthPairs), SPLITK_SAME(math, type, kPermuted, kPermuted)
+
+constexpr Formats kCommonFormats[] = {
+    SPLITK_HALVES(kF16),
+    SPLITK_HALVES(kBF16),
+    SPLITK_SAME(kTf32, kF32, kRowPairs, kRowPairs),
+    SPLITK_SAME(kTf32, kF32, kRowPairs, kMnMajorElements),
+    SPLITK_SAME(kTf32, kF32, kMnMajorElements, kMnMajorElements),
+    SPLITK_SAME(kTf32, kF32, kRowPairs, kDepthPairs),
+    SPLITK_SAME(kTf32, kF32, kDepthPairs, kDepthPairs),
+    SPLITK_PAIR(kTf32, kBF16, kMnMajorMatrices, kF32, kMnMajorElements),
+    SPLITK_PAIR(kTf32, kBF16, kMnMajorMatrices, kF32, kDepthPairs),
+    SPLITK_PAIR(kTf32, kF32, kRowPairs, kBF16, kKMajorMatrices),
+    SPLITK_SAME(kTf32x3, kF32, kRowPairs, kRowPairs),
+    SPLITK_SAME(kF64, kF64, kMnMajorElements, kMnMajorElements),
+    SPLITK_SAME(kF64, kF64, kKMajorElements, kKMajorElements),
+    SPLITK_WEIGHTS(kByteF16, kI8, kF16),
+    SPLITK_WEIGHTS(kByteBF16, kI8, kBF16),
+    SPLITK_WEIGHTS(kByteBF16, kE4M3, kBF16),
+    SPLITK_BYTES(kFp8, kE4M3),
+    SPLITK_BYTES(kInt8, kI8),
+};
+// clang-format on
+
+#undef SPLITK_PAIR
+#undef SPLITK_SAME
+#undef SPLITK_HALVES
+#undef SPLITK_WEIGHTS
+#undef SPLITK_BYTES
+
+constexpr int kCommonFormatCount = sizeof(kCommonFormats) / sizeof(Formats);
+
+// In kCommonFormats, or -1.
+constexpr int CommonIndex(Math math, Format a, Format b) {
+  const auto same = [](Format x, Format y) { return x.dtype == y.dtype && x.reading == y.reading; };
+  for (int i = 0; i < kCommonFormatCount; ++i) {
+    const Formats& common = kCommonFormats[i];
+    if (common.math == math && same(common.a, a) && same(common.b, b)) return i;
+  }
+  return -1;
+}
+
+}  // namespace splitk

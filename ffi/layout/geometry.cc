@@ -1,0 +1,135 @@
+#include "ffi/layout/geometry.h"
+
+#include <algorithm>
+
+#include "ffi/layout/partition.h"
+#include "ffi/layout/swizzle.h"
+#include "ffi/layout/tiles.h"
+
+namespace splitk {
+namespace {
+
+constexpr int kRegisters = 65536;
+constexpr int kLargestSeparateSums = 36 * 1024;
+
+bool Triangular(const Plan& plan) { return plan.mirror && plan.tile_rows == plan.tile_cols; }
+
+void PlaceSums(const Plan& plan, Geometry& g) {
+  const int ring_end = kBarrierBytes + plan.stages * g.stage_bytes + g.buffer_bytes;
+  g.sums_overlaps = g.sums_bytes > kLargestSeparateSums;
+  g.sums_offset = g.sums_overlaps ? kBarrierBytes : ring_end;
+  g.shared_bytes = std::max(ring_end, g.sums_offset + g.sums_bytes);
+}
+
+}  // namespace
+
+int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
+  const int64_t tiles =
+      problem.entries * TileOrder::Count(RoundUp(CeilDiv(problem.m, plan.tile_rows), 1 + plan.multicast),
+                                         CeilDiv(problem.n, plan.tile_cols), Triangular(plan));
+  return plan.kernel == Kernel::kGemv ? CeilDiv(tiles, kGemvWarps) : tiles;
+}
+
+int ResidentByRegisters(const Problem& problem, const Plan& plan) {
+  const Tile tile = TileOf(problem, plan);
+  if (plan.kernel == Kernel::kFma) return tile.math == Math::kF64 ? 1 : 2;
+  const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
+  return kRegisters / (tile.registers() * (kLoadWarps + warps) * 32);
+}
+
+// A cluster of more than two stays inside one group of multiprocessors, and cannot use a few of them at all. The groups
+// differ from chip to chip, and asking the driver would make the bits differ too, so this is one H100's spread:
+// 18, 18, 16, 16, 16, 16, 16 and 8 of 132.
+int64_t ClusterCapacity(const Device& device, int cluster, int resident) {
+  if (cluster <= 2) return int64_t{device.multiprocessors} * resident / cluster;
+  int64_t clusters = 0;
+  for (int group = 0, left = device.multiprocessors - 8; left > 0; ++group) {
+    const int size = std::min(left, group < 2 ? 18 : 16);
+    clusters += size >= cluster ? size * resident / cluster : 0;
+    left -= size;
+  }
+  return clusters;
+}
+
+Geometry GeometryOf(const Problem& problem, const Plan& plan) {
+  Geometry g;
+  g.tiles_m = CeilDiv(problem.m, plan.tile_rows);
+  g.tiles_n = CeilDiv(problem.n, plan.tile_cols);
+  g.triangular = Triangular(plan);
+  g.blocks = BlocksPerSlice(problem, plan);
+  if (plan.kernel == Kernel::kGemv) {
+    g.a = InMemory(problem, kA);
+    g.threads = kGemvWarps * 32;
+    return g;
+  }
+
+  // With one tile on the diagonal, B is read from A's part of the stage.
+  const bool one_part = plan.mirror && g.tiles_m * g.tiles_n == 1;
+  const int a_rows = one_part ? std::max(plan.tile_rows, plan.tile_cols) : plan.tile_rows;
+  if (plan.kernel == Kernel::kWgmma) {
+    g.threads = kLoadThreads + plan.tile_rows / plan.warp_rows * 128;
+    g.a = Boxed(problem, plan, kA, plan.tile_rows);
+    g.b = Boxed(problem, plan, kB, plan.tile_cols);
+    if (plan.multicast && !g.b.mn_major) g.b.box_lines /= 2;
+    g.interleaved = g.a.element_bytes != 2;
+    if (TileOf(problem, plan).rewrites_b()) g.buffer_bytes = 2 * plan.tile_cols * plan.stage_k * sizeof(float);
+  } else {
+    const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
+    g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
+    g.a = Staged(problem, plan, kA, a_rows);
+    g.b = Staged(problem, plan, kB, plan.tile_cols);
+    g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
+                    (g.a.format.reading == Reading::kMnMajorMatrices && g.a.element_bytes == 1);
+    if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem, plan.kernel), g.a.format, g.b.format);
+  }
+  if (g.a.swizzled || g.b.swizzled) {
+    // The pattern repeats every eight lines, and is tied to the address.
+    for (StagedOperand* operand : {&g.a, &g.b}) operand->bytes = RoundUp(operand->bytes, 8 * kSwizzledLine);
+  }
+  g.b.offset = g.a.bytes;
+  g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
+  if (one_part && g.share_diagonal) g.b.bytes = 0;
+  g.stage_bytes = g.a.bytes + g.b.bytes;
+  const auto at_once = [](const StagedOperand& o) {
+    return o.copy == Copy::kTmaTensor || (o.copy == Copy::kTmaBulk && o.flat);
+  };
+  g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b));
+
+  const auto unshared = [&](Role role) {
+    const int64_t* strides = problem.batch.stride[role];
+    return std::count(strides, strides + problem.batch.rank, 0) == 0;
+  };
+  // The few blocks of a small square of tiles run in step, so their operands need not stay in L2 either.
+  const bool in_step = !plan.mirror && std::min(g.tiles_m, g.tiles_n) > 1 && std::max(g.tiles_m, g.tiles_n) <= 3;
+  g.a.evict_first = unshared(kA) && (in_step || (g.tiles_n == 1 && (!plan.mirror || one_part)));
+  g.b.evict_first = unshared(kB) && (in_step || (g.tiles_m == 1 + plan.multicast && !plan.mirror));
+
+  const int sources = plan.cluster * plan.k_warps;
+  if (sources == 1 && plan.workspace) {
+    g.exit = Exit::kToWorkspace;
+  } else if (sources == 1 && plan.kernel == Kernel::kWgmma && !plan.mirror &&
+             (problem.epilogue.plain || (TileOf(problem, plan).fuses_epilogue() && !problem.epilogue.c.present))) {
+    g.exit = Exit::kToOutput;
+  } else {
+    const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);
+    const int fragment_bytes = kFragmentRows * kFragmentCols * SizeOf(problem.accumulator());
+    g.sums_bytes = CeilDiv(fragments, plan.cluster) * sources * fragment_bytes;
+  }
+  PlaceSums(plan, g);
+  return g;
+}
+
+void FitStages(const Problem& problem, int shared_bytes, int most_stages, Plan& plan, Geometry& g) {
+  const int64_t slice_k = CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit;
+  const int room = shared_bytes - kBarrierBytes - g.buffer_bytes - (g.sums_overlaps ? 0 : g.sums_bytes);
+  const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), most_stages});
+  plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
+  PlaceSums(plan, g);
+}
+
+int64_t WorkspaceBytesPerGroup(const Problem& problem) {
+  return problem.entries * RoundUp(problem.m, kFragmentRows) * RoundUp(problem.n, kFragmentCols) *
+         SizeOf(problem.accumulator());
+}
+
+}  // namespace splitk

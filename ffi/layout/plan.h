@@ -1,0 +1,56 @@
+// How one problem runs on one device.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/layout/problem.h"
+
+namespace splitk {
+
+struct Device {
+  bool gpu = false;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block may ask for.
+  bool hopper = false;   // The sm_90a code is what runs: wgmma, bulk copies, clusters and dependent launch.
+  int memory_rate = 0;   // GB/s at its peak, to the nearest 100.
+};
+
+enum class Kernel : uint8_t { kCpu, kWgmma, kMma, kFma, kGemv };
+
+constexpr const char* NameOf(Kernel kernel) {
+  constexpr const char* kNames[] = {"cpu", "wgmma", "mma", "fma", "gemv"};
+  return kNames[static_cast<int>(kernel)];
+}
+
+// On a CPU, a tile's sums and one block of each operand stay in a core's L2 cache up to this many rows and columns.
+constexpr int kMaxCpuTile = 144;
+
+// The planner always asks for the best instruction set that the machine has. Tests ask for the baseline too.
+enum CpuVariant : int { kBestInstructions = 0, kBaselineInstructions = 1 };
+
+// Rows and columns are the kernel's: with `swap`, it runs Swapped(problem), and its rows are the caller's N.
+struct Plan {
+  Kernel kernel = Kernel::kCpu;
+  bool swap = false;
+  int tile_rows = 0, tile_cols = 0;  // One block's share of the output.
+  bool mirror = false;               // Only the upper triangle is computed, and each sum is stored twice.
+  Swizzle swizzle = Swizzle::kIdentity;
+
+  int slices = 1;
+  int runs = 1;            // Per slice.
+  int cluster = 1;         // Consecutive slices that are added in shared memory. It divides `slices`.
+  bool workspace = false;  // The slices / cluster sums go through the workspace to the reduce kernel.
+  int64_t workspace_bytes = 0;
+
+  int variant = 0;  // Of the CPU's kernel.
+
+  // The rest is for GPUs.
+  int warp_rows = 0, warp_cols = 0;  // The compiled tile.
+  int k_warps = 1;                   // Warps that share a part of the tile and take turns along K.
+  int stage_k = 0, stages = 0;       // The ring in shared memory.
+  bool multicast = false;            // Two blocks, one above the other, share their loads of B.
+  bool tma = false;                  // Hopper's, which fills the ring wherever it can.
+  double microseconds = 0;           // The cost model's estimate.
+};
+
+}  // namespace splitk

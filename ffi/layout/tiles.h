@@ -1,0 +1,125 @@
+// The compiled tiles. The planner, the dispatch and the tests all read this table.
+#pragma once
+
+#include <cstdint>
+
+#include "ffi/layout/plan.h"
+
+namespace splitk {
+
+// An 8-bit operand, whose format is chosen at run time, is always on the kernel's rows. A bf16 operand beside an f32
+// one is widened as it is read, except on the rows of wgmma, where the f32 one is split.
+inline Math MathOf(const Problem& problem, Kernel kernel) {
+  const Math math = FindTypePair(problem.a.dtype, problem.b.dtype)->math;
+  if (math != Math::kTf32) return math;
+  if (problem.highest) return Math::kTf32x3;
+  return kernel == Kernel::kWgmma && problem.a.dtype == DType::kBF16 ? Math::kSplitBF16 : math;
+}
+
+// Tensor cores work on fragments of 16 x 8 sums.
+constexpr int kFragmentRows = 16;
+constexpr int kFragmentCols = 8;
+
+// A block has this many loading warps, and then at most this many computing ones.
+constexpr int kLoadWarps = 4;
+constexpr int kLoadThreads = kLoadWarps * 32;
+constexpr int kMathWarps = 8;
+constexpr int kLeastMulticastCols = 128;
+constexpr int kFmaTile = 4;
+constexpr int kGemvWarps = 4;
+
+// The fma kernel's threads along one side of its tile: a power of two, so that shuffles can add across the rest.
+constexpr int FmaThreads(int extent) { return extent <= kFmaTile ? 1 : 2 * FmaThreads(CeilDiv(extent, 2)); }
+
+// What one warpgroup (wgmma) or one warp (mma) holds. A block arranges several of them at run time.
+struct Tile {
+  Kernel kernel;
+  Math math;
+  int rows, cols;
+
+  constexpr int accumulator_registers() const {
+    return rows * cols / (kernel == Kernel::kWgmma ? 128 : 32) *
+           (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
+  }
+
+  constexpr bool widens() const { return math == Math::kByteF16 || math == Math::kByteBF16; }
+
+  // Whether B is converted into two buffers of its own before it is multiplied.
+  constexpr bool rewrites_b() const {
+    return kernel == Kernel::kWgmma && (math == Math::kTf32 || math == Math::kSplitBF16);
+  }
+
+  // Whether two blocks can share their loads of B.
+  constexpr bool multicasts() const {
+    return kernel == Kernel::kWgmma && cols >= kLeastMulticastCols && !widens() && !rewrites_b();
+  }
+
+  // Whether a wgmma tile has the registers to apply an epilogue by itself.
+  constexpr bool fuses_epilogue() const { return cols <= 16; }
+
+  // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
+  constexpr bool total_in_registers() const {
+    return accumulator_registers() <= (kernel != Kernel::kWgmma || rewrites_b() ? 32 : widens() ? 16 : 64);
+  }
+
+  // How much of K is taken at a time, which for wgmma is a stage. A small tile takes more, to spread its branches and
+  // latencies.
+  constexpr int step_k() const {
+    if (kernel == Kernel::kWgmma) return math == Math::kTf32 && cols > 32 ? 32 : 64;
+    const int fragments = rows * cols / (kFragmentRows * kFragmentCols);
+    if (math == Math::kTf32 || math == Math::kTf32x3 || math == Math::kF64) return fragments <= 2 ? 32 : 16;
+    return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
+  }
+
+  // The most that a thread may have. 64 and 80 let blocks share a multiprocessor, and 144 leaves room there for a block
+  // of the reduce kernel.
+  constexpr int registers() const {
+    const int sums = accumulator_registers();
+    if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
+    if (rewrites_b()) return sums <= 4 ? 128 : 144;
+    if (kernel == Kernel::kWgmma && widens()) return sums <= 16 ? 128 : sums <= 32 ? 144 : 168;
+    if (kernel == Kernel::kWgmma) return sums <= 16 ? 64 : sums <= 32 ? 80 : sums <= 64 ? 144 : 168;
+    return sums <= 8 ? 80 : math == Math::kTf32x3 || math == Math::kF64 ? 168 : 144;
+  }
+};
+
+// clang-format off
+#define SPLITK_WGMMA(math, cols) {Kernel::kWgmma, math, 64, cols}
+#define SPLITK_WGMMA_TILES(math) \
+  SPLITK_WGMMA(math, 8), SPLITK_WGMMA(math, 16), SPLITK_WGMMA(math, 32), SPLITK_WGMMA(math, 64)
+#define SPLITK_MMA(math, rows, cols) {Kernel::kMma, math, rows, cols}
+#define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 64, 32)
+#define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 48, 40), SPLITK_MMA(math, 32, 56)
+
+constexpr Tile kTiles[] = {
+    SPLITK_WGMMA_TILES(Math::kF16), SPLITK_WGMMA(Math::kF16, 128), SPLITK_WGMMA(Math::kF16, 256),
+    SPLITK_WGMMA_TILES(Math::kBF16), SPLITK_WGMMA(Math::kBF16, 128), SPLITK_WGMMA(Math::kBF16, 256),
+    SPLITK_WGMMA_TILES(Math::kTf32), SPLITK_WGMMA(Math::kTf32, 128),
+    SPLITK_WGMMA_TILES(Math::kSplitBF16),
+    SPLITK_WGMMA_TILES(Math::kByteF16), SPLITK_WGMMA(Math::kByteF16, 128),
+    SPLITK_WGMMA_TILES(Math::kByteBF16), SPLITK_WGMMA(Math::kByteBF16, 128),
+    SPLITK_MMA_TILES(Math::kF16), SPLITK_FITTED_TILES(Math::kF16), SPLITK_MMA(Math::kF16, 32, 40),
+    SPLITK_MMA_TILES(Math::kBF16), SPLITK_FITTED_TILES(Math::kBF16), SPLITK_MMA(Math::kBF16, 32, 40),
+    SPLITK_MMA_TILES(Math::kTf32), SPLITK_FITTED_TILES(Math::kTf32), SPLITK_MMA(Math::kTf32, 32, 24),
+    SPLITK_MMA(Math::kTf32x3, 16, 8), SPLITK_MMA(Math::kTf32x3, 32, 32), SPLITK_FITTED_TILES(Math::kTf32x3),
+    SPLITK_MMA(Math::kF64, 16, 8), SPLITK_MMA(Math::kF64, 32, 32), SPLITK_FITTED_TILES(Math::kF64),
+    SPLITK_MMA_TILES(Math::kByteF16), SPLITK_MMA(Math::kByteF16, 64, 16),
+    SPLITK_MMA_TILES(Math::kByteBF16), SPLITK_MMA(Math::kByteBF16, 64, 16),
+    SPLITK_MMA_TILES(Math::kFp8), SPLITK_MMA(Math::kFp8, 64, 16),
+    SPLITK_MMA_TILES(Math::kInt8), SPLITK_MMA(Math::kInt8, 64, 16),
+};
+// clang-format on
+
+#undef SPLITK_WGMMA
+#undef SPLITK_WGMMA_TILES
+#undef SPLITK_MMA
+#undef SPLITK_MMA_TILES
+#undef SPLITK_FITTED_TILES
+
+constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
+
+inline Tile TileOf(const Problem& problem, const Plan& plan) {
+  return {plan.kernel, MathOf(problem, plan.kernel), plan.warp_rows, plan.warp_cols};
+}
+
+}  // namespace splitk

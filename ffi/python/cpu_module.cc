@@ -1,0 +1,40 @@
+// jax_splitk._cpu: the CPU's handlers, and direct launches. Calls and plans are jax_splitk._planner's classes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "ffi/cpu/handler.h"
+#include "ffi/cpu/stages.h"
+#include "ffi/layout/reject.h"
+#include "ffi/python/handlers.h"
+
+namespace splitk {
+namespace {
+
+void Launch(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t workspace_bytes) {
+  const Problem problem = Describe(call);
+  for (const std::optional<Array>& array : call.arrays) {
+    if (!array || std::count(array->shape.begin(), array->shape.end(), 0) > 0) continue;
+    if (!array->data || reinterpret_cast<uintptr_t>(array->data) % SizeOf(array->dtype) != 0) {
+      Reject("the address of a ", NameOf(array->dtype), " array, ", array->data, ", is null or misaligned");
+    }
+  }
+  cpu::RunInOrder(cpu::MakeStages(problem, plan.value_or(Plan{}), reinterpret_cast<void*>(workspace), workspace_bytes));
+}
+
+}  // namespace
+}  // namespace splitk
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+NB_MODULE(_cpu, module) {
+  using namespace splitk;
+  nb::module_::import_("jax_splitk._planner");
+  module.def("handlers", [] { return Capsules(cpu::HandlerOf); });
+  module.def("launch", Launch, "call"_a, "plan"_a.none(), "workspace"_a, "workspace_bytes"_a,
+             nb::call_guard<nb::gil_scoped_release>());
+}

@@ -1,0 +1,206 @@
+// jax_splitk._planner: both back ends' planners, and the classes that the other two modules' functions take.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ffi/call/call.h"
+#include "ffi/layout/partition.h"
+#include "ffi/layout/plan.h"
+#include "ffi/layout/reject.h"
+#include "ffi/layout/tiles.h"
+#include "ffi/planner/cost.h"
+#include "ffi/planner/planner.h"
+
+namespace splitk {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+using splitk::NameOf;
+
+const char* NameOf(Kind kind) {
+  constexpr const char* kNames[] = {"gemm", "partials", "reduce"};
+  return kNames[static_cast<int>(kind)];
+}
+
+const char* NameOf(Swizzle swizzle) {
+  constexpr const char* kNames[] = {"auto", "identity", "horizontal"};
+  return kNames[static_cast<int>(swizzle)];
+}
+
+// The value up to `last` that has this name.
+template <class Enum>
+Enum Parse(const char* what, const std::string& name, Enum last) {
+  std::string known;
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    const char* candidate = NameOf(static_cast<Enum>(value));
+    if (name == candidate) return static_cast<Enum>(value);
+    known += (value ? ", " : "") + std::string(candidate);
+  }
+  Reject(what, " is \"", name, "\"; it must be one of ", known);
+}
+
+// Prints every property, so that a new field cannot be left out.
+nb::str Repr(nb::handle self) {
+  nb::list fields;
+  for (nb::handle name : self.type().attr("__dict__")) {
+    if (!nb::hasattr(self.type().attr(name), "fget")) continue;
+    fields.append(nb::str("{}={!r}").format(name, self.attr(name)));
+  }
+  return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(fields));
+}
+
+void BindCallClasses(nb::module_& module) {
+  nb::class_<Array>(module, "Array")
+      .def(
+          "__init__",
+          [](Array* self, const std::string& dtype, std::vector<int64_t> shape, std::vector<int64_t> axes,
+             uintptr_t data) {
+            const DType type = Parse("dtype", dtype, static_cast<DType>(kTypeCount - 1));
+            new (self) Array{reinterpret_cast<void*>(data), type, std::move(shape), std::move(axes)};
+          },
+          "dtype"_a, "shape"_a, "axes"_a, "data"_a = 0);
+
+  using Optional = std::optional<Array>;
+  nb::class_<Call>(module, "Call")
+      .def(
+          "__init__",
+          [](Call* self, const std::string& kind, const Array& a, const Array& out, Optional b, Optional alpha,
+             Optional beta, Optional c, Optional bias, double alpha_value, double beta_value, int64_t activation,
+             bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant) {
+            new (self) Call{Parse("kind", kind, Kind::kReduce),
+                            {a, b, out, alpha, beta, c, bias},
+                            alpha_value,
+                            beta_value,
+                            activation,
+                            slices,
+                            reduction,
+                            swizzle,
+                            highest,
+                            symmetric,
+                            batch_invariant};
+          },
+          "kind"_a, nb::kw_only(), "a"_a, "out"_a, "b"_a = nb::none(), "alpha"_a = nb::none(), "beta"_a = nb::none(),
+          "c"_a = nb::none(), "bias"_a = nb::none(), "alpha_value"_a = 1.0, "beta_value"_a = 1.0, "activation"_a = 0,
+          "highest"_a = false, "symmetric"_a = false, "slices"_a = 0, "reduction"_a = 0, "swizzle"_a = 0,
+          "batch_invariant"_a = false);
+}
+
+void BindPlanClasses(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<bool, int, int, bool, int>(), "gpu"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper"_a,
+           "memory_rate"_a)
+      .def_ro("gpu", &Device::gpu)
+      .def_ro("multiprocessors", &Device::multiprocessors)
+      .def_ro("shared_bytes", &Device::shared_bytes)
+      .def_ro("hopper", &Device::hopper)
+      .def_ro("memory_rate", &Device::memory_rate)
+      .def("__repr__", Repr);
+
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<>())
+      .def_prop_rw(
+          "kernel", [](const Plan& plan) { return NameOf(plan.kernel); },
+          [](Plan& plan, const std::string& name) { plan.kernel = Parse("kernel", name, Kernel::kGemv); })
+      .def_rw("swap", &Plan::swap)
+      .def_rw("tile_rows", &Plan::tile_rows)
+      .def_rw("tile_cols", &Plan::tile_cols)
+      .def_rw("mirror", &Plan::mirror)
+      .def_prop_rw(
+          "swizzle", [](const Plan& plan) { return NameOf(plan.swizzle); },
+          [](Plan& plan, const std::string& name) { plan.swizzle = Parse("swizzle", name, Swizzle::kHorizontal); })
+      .def_rw("slices", &Plan::slices)
+      .def_rw("runs", &Plan::runs)
+      .def_rw("cluster", &Plan::cluster)
+      .def_rw("workspace", &Plan::workspace)
+      .def_rw("workspace_bytes", &Plan::workspace_bytes)
+      .def_rw("warp_rows", &Plan::warp_rows)
+      .def_rw("warp_cols", &Plan::warp_cols)
+      .def_rw("k_warps", &Plan::k_warps)
+      .def_rw("stage_k", &Plan::stage_k)
+      .def_rw("stages", &Plan::stages)
+      .def_rw("tma", &Plan::tma)
+      .def_rw("multicast", &Plan::multicast)
+      .def_rw("variant", &Plan::variant)
+      .def_rw("microseconds", &Plan::microseconds)
+      .def("__copy__", [](const Plan& plan) { return plan; })
+      .def("__deepcopy__", [](const Plan& plan, nb::handle) { return plan; })
+      .def("__repr__", Repr);
+}
+
+Problem DescribeForPlanner(const Call& call) {
+  const Problem problem = Describe(call);
+  if (problem.kind == Kind::kReduce) Reject("reduce has no plan");
+  if (problem.empty()) Reject("an empty result has no plan");
+  return problem;
+}
+
+// For the tests of every tile, and for fitting the cost model.
+void BindTuning(nb::module_& module) {
+  module.def("tiles", [] {
+    nb::list tiles;
+    for (const Tile& t : kTiles) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
+    return tiles;
+  });
+  const auto define = [&](const char* name, auto pick) {
+    module.def(
+        name,
+        [pick](const Call& call, const Device& device, const std::vector<Plan>& plans, const Costs& costs) {
+          const Problem problem = DescribeForPlanner(call), swapped = Swapped(problem);
+          std::vector<decltype(pick(Estimate{}))> values;
+          for (const Plan& plan : plans) {
+            const Problem& p = plan.swap ? swapped : problem;
+            values.push_back(pick(EstimateOf(p, device, plan, GeometryOf(p, plan), costs)));
+          }
+          return values;
+        },
+        "call"_a, "device"_a, "plans"_a, "costs"_a);
+  };
+  define("estimate", [](const Estimate& estimate) { return estimate.microseconds; });
+  define("features", [](const Estimate& estimate) { return estimate.features; });
+}
+
+void Bind(nb::module_& module) {
+  BindTuning(module);
+  BindCallClasses(module);
+  BindPlanClasses(module);
+  module.def("device_named", DeviceNamed, "name"_a);
+  module.def(
+      "plan",
+      [](const Call& call, const Device& device, int64_t workspace_bytes) {
+        return MakePlan(DescribeForPlanner(call), device, workspace_bytes);
+      },
+      "call"_a, "device"_a, "workspace_bytes"_a);
+  module.def(
+      "candidates",
+      [](const Call& call, const Device& device, int64_t workspace_bytes) {
+        return Candidates(DescribeForPlanner(call), device, workspace_bytes);
+      },
+      "call"_a, "device"_a, "workspace_bytes"_a);
+
+  nb::list pairs;
+  for (const TypePair& pair : kTypePairs) {
+    pairs.append(nb::make_tuple(NameOf(pair.a), NameOf(pair.b), NameOf(pair.accumulator), NameOf(pair.math)));
+  }
+  module.attr("TYPE_PAIRS") = nb::tuple(pairs);
+  module.attr("JAXLIB_VERSION") = SPLITK_JAXLIB_VERSION;
+  module.attr("UNIT") = kUnit;
+  module.attr("MAX_SLICES") = kMaxSlices;
+  module.attr("MAX_CLUSTER") = kMaxCluster;
+  module.attr("MAX_BATCH_AXES") = kMaxBatchAxes;
+  module.attr("MAX_EXTENT") = kMaxExtent;
+}
+
+}  // namespace
+}  // namespace splitk
+
+NB_MODULE(_planner, module) { splitk::Bind(module); }

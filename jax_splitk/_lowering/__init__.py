@@ -1,0 +1,1 @@
+"""From a product on one device to a custom call, or to the reason for leaving it to XLA."""

@@ -1,0 +1,148 @@
+"""Fits a product's labels to a custom call's axes: one M, one N, one K, and a few batch axes.
+
+A group of labels becomes one axis. That is free, a view, in an array where they are adjacent and in order. The groups
+are chosen so that the factors are views whenever they can be; the result and the epilogue's operands, which are small,
+are transposed or broadcast to match.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from jax_splitk import _planner
+from jax_splitk._product.labels import SLICE, Product, Size, drop, keep
+
+M, N, K, SLICES, FIRST_BATCH = range(5)  # The custom call's axis labels.
+_REQUIRED = {"a": (M, K), "b": (N, K), "partials": (SLICES, M, N), "out": (M, N)}
+_SYMBOLIC_GUESS = 1024  # Stands in for a symbolic size where sizes are only compared.
+
+# How a factor lies in memory: K is innermost, M or N is, neither is, or it has to be copied first.
+Order = Literal["k", "outer", "strided", "copied"]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """One array as the custom call sees it.
+
+    Attributes:
+        labels: The product's labels, in the order needed. An epilogue operand may gain some, by broadcasting.
+        axes: The custom call's label for each axis.
+        shape: The size of each axis.
+    """
+
+    labels: str
+    axes: tuple[int, ...]
+    shape: tuple[Size, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    views: dict[str, View]  # By role, and "out".
+    orders: tuple[Order, ...]
+    batch: Size
+    m: Size
+    n: Size
+    k: Size
+
+    @property
+    def mirrored(self) -> bool:
+        """Whether `b` is laid out as `a` is, with N for M."""
+        a, b = self.views["a"], self.views["b"]
+        return a.shape == b.shape and tuple(N if axis == M else axis for axis in a.axes) == b.axes
+
+
+def nominal_size(shape: tuple[Size, ...]) -> int:
+    return math.prod(size if isinstance(size, int) else _SYMBOLIC_GUESS for size in shape)
+
+
+def lay_out(product: Product, sizes: Mapping[str, Size]) -> Layout:
+    # Axes of size 1 constrain nothing, so they are left out here and come back in a reshape.
+    real = [label for label, size in sizes.items() if size != 1 or label == SLICE]
+    stored = {role: keep(labels, real) for role, labels in (*product.inputs, ("out", product.out))}
+    arrays = dict(stored)
+    if product.kind == "reduce":
+        kept = keep(arrays["out"], arrays["a"])
+        groups = {M: kept[-2:-1], N: kept[-1:], SLICES: SLICE}
+    else:
+        k = _order_of_k(product, arrays, sizes)
+        arrays["a"], m = _fit_factor(arrays["a"], arrays["b"], k, sizes)
+        arrays["b"], n = _fit_factor(arrays["b"], arrays["a"], k, sizes)
+        groups = {M: m, N: n, K: k} | ({SLICES: SLICE} if product.kind == "partials" else {})
+
+    batch = _batch_groups(arrays, drop(arrays["out"], "".join(groups.values())))
+    if len(batch) > _planner.MAX_BATCH_AXES:
+        batch = _gather_batch(product, arrays, "".join(batch))
+    groups.update(enumerate(batch, FIRST_BATCH))
+
+    def extent(labels: str) -> Size:
+        return math.prod(sizes[label] for label in labels)
+
+    views = {}
+    for role, labels in arrays.items():
+        required = _REQUIRED.get("partials" if (product.kind, role) == ("reduce", "a") else role, ())
+        axes = _axes_of(labels, groups, required)
+        views[role] = View("".join(groups[axis] for axis in axes), axes, tuple(extent(groups[axis]) for axis in axes))
+    orders = tuple(_order(stored[role], views[role], groups) for role in product.factors)
+    terms = extent(groups.get(K, SLICE))
+    return Layout(views, orders, extent("".join(batch)), extent(groups[M]), extent(groups[N]), terms)
+
+
+def _order_of_k(product: Product, arrays: Mapping[str, str], sizes: Mapping[str, Size]) -> str:
+    """The summed labels, in an order that is a view of the larger factor, or else of the smaller."""
+    asked = keep(product.summed, arrays["a"])
+    if product.config.batch_invariant:  # The order of the sum decides the bits, so the layouts must not affect it.
+        return asked
+    factors = sorted((arrays["a"], arrays["b"]), key=lambda labels: -nominal_size(tuple(map(sizes.get, labels))))
+    return next((keep(labels, asked) for labels in factors if keep(labels, asked) in labels), asked)
+
+
+def _fit_factor(labels: str, other: str, k: str, sizes: Mapping[str, Size]) -> tuple[str, str]:
+    """A factor's labels, reordered if no view exists, and those of them that make its M or N."""
+    own = drop(labels, other)
+    runs = ["".join(run) for is_own, run in itertools.groupby(labels, own.__contains__) if is_own]
+    if k in labels:
+        if own and labels[-1] in own:
+            return labels, runs[-1]
+        if not own or not k or labels[-1] in k:
+            return labels, max(runs, key=lambda run: nominal_size(tuple(map(sizes.get, run))), default="")
+    batch = drop(labels, own + k)
+    return (batch + k + own if labels[-1] in own else batch + own + k), own
+
+
+def _batch_groups(arrays: Mapping[str, str], labels: str) -> list[str]:
+    """Merges neighbours that every array has side by side, or lacks altogether."""
+    groups: list[str] = []
+    for label in labels:
+        pair = groups[-1][-1] + label if groups else ""
+        if pair and all(pair in array or not keep(array, pair) for array in arrays.values()):
+            groups[-1] += label
+        else:
+            groups.append(label)
+    return groups
+
+
+def _gather_batch(product: Product, arrays: dict[str, str], labels: str) -> list[str]:
+    """For too many batch axes: one group per set of factors that has them, moved to the front of the factors."""
+    groups: dict[tuple[bool, ...], str] = {}
+    for label in labels:
+        owners = tuple(label in arrays[role] for role in product.factors)
+        groups[owners] = groups.get(owners, "") + label
+    for role in product.factors:
+        arrays[role] = keep("".join(groups.values()), arrays[role]) + drop(arrays[role], labels)
+    return list(groups.values())
+
+
+def _axes_of(labels: str, groups: Mapping[int, str], required: tuple[int, ...]) -> tuple[int, ...]:
+    """The groups that an array touches, in its own order, after those of size 1 that it must have."""
+    last = {axis: max(map(labels.find, group), default=-1) for axis, group in groups.items()}
+    return tuple(sorted((axis for axis in groups if last[axis] >= 0 or axis in required), key=last.__getitem__))
+
+
+def _order(stored: str, view: View, groups: Mapping[int, str]) -> Order:
+    if view.labels != stored:
+        return "copied"
+    if not stored or stored[-1] in groups.get(K, ""):
+        return "k"
+    return "outer" if view.axes[-1] in (M, N) else "strided"

@@ -1,0 +1,92 @@
+"""Both back ends' planners, and the classes that describe a call. See docs/custom-calls.md and ffi/layout/plan.h.
+
+Whatever is malformed or cannot be honoured raises ValueError.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+JAXLIB_VERSION: str  # Whose headers the handlers were built with.
+TYPE_PAIRS: tuple[tuple[str, str, str, str], ...]  # Two operand types, in either order, their accumulator and math.
+UNIT: int
+MAX_SLICES: int
+MAX_CLUSTER: int
+MAX_BATCH_AXES: int
+MAX_EXTENT: int
+
+class Array:
+    """A dense row-major array. `dtype` is NumPy's name, and `data` an address, which planning does not need."""
+
+    def __init__(self, dtype: str, shape: Sequence[int], axes: Sequence[int], data: int = 0) -> None: ...
+
+class Call:
+    """`kind` is "gemm", "partials" or "reduce". The call is checked when it is planned or launched."""
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        a: Array,
+        out: Array,
+        b: Array | None = None,
+        alpha: Array | None = None,
+        beta: Array | None = None,
+        c: Array | None = None,
+        bias: Array | None = None,
+        alpha_value: float = 1.0,
+        beta_value: float = 1.0,
+        activation: int = 0,
+        highest: bool = False,
+        symmetric: bool = False,
+        slices: int = 0,
+        reduction: int = 0,
+        swizzle: int = 0,
+        batch_invariant: bool = False,
+    ) -> None: ...
+
+class Device:
+    def __init__(self, gpu: bool, multiprocessors: int, shared_bytes: int, hopper: bool, memory_rate: int) -> None: ...
+    @property
+    def gpu(self) -> bool: ...
+    @property
+    def multiprocessors(self) -> int: ...
+    @property
+    def shared_bytes(self) -> int: ...
+    @property
+    def hopper(self) -> bool: ...
+    @property
+    def memory_rate(self) -> int: ...
+
+class Plan:
+    kernel: str
+    swap: bool
+    tile_rows: int
+    tile_cols: int
+    mirror: bool
+    swizzle: str
+    slices: int
+    runs: int
+    cluster: int
+    workspace: bool
+    workspace_bytes: int
+    warp_rows: int
+    warp_cols: int
+    k_warps: int
+    stage_k: int
+    stages: int
+    multicast: bool
+    tma: bool
+    variant: int
+    microseconds: float
+
+    def __copy__(self) -> Plan: ...
+    def __deepcopy__(self, memo: Any, /) -> Plan: ...
+
+def device_named(name: str) -> Device: ...
+def plan(call: Call, device: Device, workspace_bytes: int) -> Plan:
+    """The plan that a handler picks. A reduce or an empty result has none."""
+
+def candidates(call: Call, device: Device, workspace_bytes: int) -> list[Plan]: ...
+def tiles() -> list[tuple[str, str, int, int]]: ...
+def estimate(call: Call, device: Device, plans: Sequence[Plan], costs: Sequence[float]) -> list[float]: ...
+def features(call: Call, device: Device, plans: Sequence[Plan], costs: Sequence[float]) -> list[list[float]]: ...

@@ -1,0 +1,156 @@
+"""What the primitive computes, written as an einsum with an epilogue.
+
+Every axis of every array has a one-character label. `vmap` adds a label, a transposed operand or a backward product
+only reorders labels, and nothing is reshaped until the product is lowered.
+"""
+
+import dataclasses
+import itertools
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_splitk._config import Config
+
+T = TypeVar("T")
+Size = Any  # An int, or a symbolic dimension.
+DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
+
+SLICE = "s"  # The label of the slice axis: in the result of `partials`, and summed by `reduce`.
+EPILOGUE_ROLES = ("alpha", "beta", "c", "bias")
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[Size, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Product:
+    """`activation(alpha * sum(a * b) + beta * c + bias)`, the primitive's one parameter.
+
+    Attributes:
+        kind: "gemm"; "partials", which keeps the slices apart; or "reduce", which has no `b`.
+        inputs: The role and labels of each operand, in the order a, b, alpha, beta, c, bias. An absent alpha or beta
+            is 1. An epilogue operand is broadcast along the labels of `out` that it lacks.
+        out: The labels of the result.
+        summed: The labels that are summed over, slowest first.
+        preferred: The type that the sum is asked for in, as `preferred_element_type` of `lax.dot_general`.
+        dtype: The type of the result.
+        precision: As `lax.dot_general` stores it.
+        slices: The size of the slice axis of "partials".
+        sharding: Of the result, where the mesh has explicit axes.
+    """
+
+    kind: Literal["gemm", "partials", "reduce"] = "gemm"
+    inputs: tuple[tuple[str, str], ...]
+    out: str
+    summed: str
+    preferred: np.dtype
+    dtype: np.dtype
+    weak_type: bool = False
+    precision: Any = None
+    activation: str | None = None
+    slices: int = 0
+    config: Config
+    sharding: NamedSharding | None = None
+
+    def __str__(self) -> str:
+        factors = ",".join(self.labels[role] for role in self.factors)
+        epilogue = [f"{role}[{labels}]" for role, labels in self.inputs if role in EPILOGUE_ROLES]
+        return " ".join([self.kind, f"{factors}->{self.out}", *epilogue, *filter(None, [self.activation])])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.inputs)
+
+    @property
+    def factors(self) -> tuple[str, ...]:
+        return ("a",) if self.kind == "reduce" else ("a", "b")
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.activation is not None or len(self.inputs) > len(self.factors)
+
+    @property
+    def natural(self) -> str:
+        """The labels of `out` that a factor has, in the order in which `lax.dot_general` returns them."""
+        a, b = self.labels["a"], self.labels["b"]
+        return keep(self.out, keep(a, b)) + drop(a, b) + drop(b, a)
+
+    @property
+    def dimension_numbers(self) -> DimensionNumbers:
+        a, b = self.labels["a"], self.labels["b"]
+        batch = keep(self.out, keep(a, b))
+        return (positions(a, self.summed), positions(b, self.summed)), (positions(a, batch), positions(b, batch))
+
+    def by_role(self, values: Iterable[T]) -> dict[str, T]:
+        return dict(zip(self.labels, values, strict=True))
+
+    def sizes(self, operands: Mapping[str, Shaped]) -> dict[str, Size]:
+        sizes = {SLICE: self.slices} if self.kind == "partials" else {}
+        for role, labels in self.inputs:
+            sizes.update(zip(labels, operands[role].shape, strict=True))
+        return sizes
+
+    def shape(self, operands: Mapping[str, Shaped]) -> tuple[Size, ...]:
+        return tuple(map(self.sizes(operands).__getitem__, self.out))
+
+    def replace(self, **changes: Any) -> "Product":
+        return dataclasses.replace(self, **changes)
+
+    def with_result(self, out: str) -> "Product":
+        """The same product with the result's axes reordered, or some of them gone."""
+        return self.replace(out=out, sharding=relabel(self.sharding, self.out, out))
+
+    def bare(self, dtype: np.dtype, *, keeping: Sequence[str] = ()) -> "Product":
+        """The sum alone, or with some epilogue operands, in `dtype`."""
+        inputs = tuple((role, labels) for role, labels in self.inputs if role in (*self.factors, *keeping))
+        present = "".join(labels for _, labels in inputs) + SLICE
+        return self.with_result(keep(self.out, present)).replace(inputs=inputs, dtype=dtype, activation=None)
+
+
+def fresh_labels(taken: str = "") -> Iterator[str]:
+    everything = itertools.chain(string.ascii_letters, map(chr, itertools.count(0x100)))
+    return (label for label in everything if label not in taken + SLICE)
+
+
+def keep(labels: str, wanted: Iterable[str]) -> str:
+    wanted = set(wanted)
+    return "".join(label for label in labels if label in wanted)
+
+
+def drop(labels: str, unwanted: Iterable[str]) -> str:
+    return keep(labels, set(labels) - set(unwanted))
+
+
+def positions(labels: str, wanted: str) -> tuple[int, ...]:
+    return tuple(map(labels.index, wanted))
+
+
+def partitions(sharding: NamedSharding, labels: str) -> dict[str, Any]:
+    """The entry of the partition spec for each label."""
+    return dict(itertools.zip_longest(labels, sharding.spec.partitions))
+
+
+def relabel(sharding: NamedSharding | None, old: str, new: str) -> NamedSharding | None:
+    """The sharding of an array labelled `new` whose axes are split like those of one labelled `old`."""
+    if sharding is None:
+        return None
+    return NamedSharding(sharding.mesh, PartitionSpec(*map(partitions(sharding, old).get, new)))
+
+
+def explicit_sharding(aval: Any) -> NamedSharding | None:
+    sharding: NamedSharding = aval.sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def avals_of(*atoms: Any) -> list[ShapedArray]:
+    """The types of a jaxpr's variables and literals."""
+    return [atom.aval for atom in atoms]

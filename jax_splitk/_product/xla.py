@@ -1,0 +1,87 @@
+"""A product, and its epilogue, in JAX's own operations: the fallback, and the parts of derivatives around the dots."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_splitk._product.dtypes import F32, epilogue_type, holds, narrowest_holder
+from jax_splitk._product.labels import Product, keep, positions, relabel
+
+ACTIVATE: dict[str | None, Callable[[jax.Array], jax.Array]] = {
+    None: lambda x: x,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+def compute(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
+    shape = product.shape(operands)
+    if 0 in shape:
+        return jnp.zeros(shape, product.dtype, out_sharding=product.sharding)
+    a, b = operands["a"], operands["b"]
+    # JAX would widen mixed operands all the way to the preferred type, and lose the 16-bit tensor cores.
+    common = narrowest_holder(a.dtype, b.dtype)
+    if product.preferred == F32 and common is not None and holds(F32, common) and max(a.itemsize, b.itemsize) > 1:
+        a, b = convert(a, common), convert(b, common)
+    total = lax.dot_general_p.bind(
+        a,
+        b,
+        dimension_numbers=product.dimension_numbers,
+        precision=product.precision,
+        preferred_element_type=product.preferred,
+        out_sharding=relabel(product.sharding, product.out, product.natural),
+    )
+    return finish(product, total, product.natural, operands)
+
+
+def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[str, jax.Array]) -> jax.Array:
+    """Applies the epilogue to a finished sum, whose axes are `labels`."""
+    result = align(product, total, labels)
+    if product.has_epilogue:
+        terms = epilogue_terms(product, operands)
+        result = convert(result, epilogue_type(product.preferred))
+        if "alpha" in terms:
+            result *= terms["alpha"]
+        if "c" in terms:
+            result += scale_unless_zero(terms["beta"], terms["c"]) if "beta" in terms else terms["c"]
+        if "bias" in terms:
+            result += terms["bias"]
+        result = ACTIVATE[product.activation](result)
+    return broadcast(product, convert(result, product.dtype), product.shape(operands))
+
+
+def epilogue_terms(product: Product, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Those of `operands` that belong to the epilogue, in its type and aligned with the result."""
+    dtype = epilogue_type(product.preferred)
+    roles = [role for role in operands if role not in product.factors]
+    return {role: align(product, convert(operands[role], dtype), product.labels[role]) for role in roles}
+
+
+def scale_unless_zero(beta: jax.Array, c: jax.Array) -> jax.Array:
+    """`beta * c`, where a zero `beta` hides an Inf or NaN."""
+    return jnp.where(beta == 0, jnp.zeros((), c.dtype), beta * c)
+
+
+def align(product: Product, x: jax.Array, labels: str) -> jax.Array:
+    """Gives `x` the result's axes, with size 1 where it lacks one, and the result's sharding."""
+    if product.sharding is not None:
+        x = jax.reshard(x, relabel(product.sharding, product.out, labels))
+    x = lax.transpose(x, positions(labels, keep(product.out, labels)))
+    return lax.expand_dims(x, [axis for axis, label in enumerate(product.out) if label not in labels])
+
+
+def broadcast(product: Product, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x if x.shape == shape else jnp.broadcast_to(x, shape, out_sharding=product.sharding)
+
+
+def convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Like `astype`, but leaves a weak type alone and drops an imaginary part without a warning."""
+    if x.dtype == dtype:
+        return x
+    if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        x = lax.real(x)
+    return lax.convert_element_type(x, dtype)

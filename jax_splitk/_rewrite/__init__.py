@@ -1,0 +1,1 @@
+"""Finds the products of a whole function, and replaces or lists them."""

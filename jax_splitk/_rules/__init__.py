@@ -1,0 +1,1 @@
+"""The primitive, and its rule for each of JAX's transforms."""

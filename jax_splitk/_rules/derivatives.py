@@ -1,0 +1,213 @@
+"""Forward-mode and transposition rules, in terms of the primitive itself. JAX derives every other mode from them."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jax_splitk import _planner
+from jax_splitk._config import for_derivatives
+from jax_splitk._product import xla
+from jax_splitk._product.dtypes import BF16, F16, epilogue_type, is_inexact
+from jax_splitk._product.labels import (
+    SLICE,
+    Product,
+    Size,
+    drop,
+    explicit_sharding,
+    fresh_labels,
+    keep,
+    positions,
+    relabel,
+)
+from jax_splitk._rules.primitive import bind, product_p
+
+Arrays = Mapping[str, jax.Array]
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Product) -> tuple[jax.Array, Any]:
+    operands = product.by_role(primals)
+    dots = {
+        role: tangent
+        for role, tangent in product.by_role(tangents).items()
+        if type(tangent) is not ad.Zero and is_inexact(operands[role].dtype)
+    }
+    if not dots or not is_inexact(product.dtype):
+        result = bind(product, operands)
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    if product.has_epilogue:
+        return _jvp_with_epilogue(product, operands, dots)
+    derived = product.replace(config=for_derivatives(product.config))
+    terms = [bind(derived, {**operands, role: dot}) for role, dot in dots.items()]
+    return bind(product, operands), functools.reduce(lax.add, terms)
+
+
+def _jvp_with_epilogue(product: Product, operands: Arrays, dots: Arrays) -> tuple[jax.Array, jax.Array]:
+    real = epilogue_type(product.preferred)
+    derived = product.replace(config=for_derivatives(product.config))
+    values = xla.epilogue_terms(product, operands)
+
+    # A 16-bit result keeps these products in its type, so that the backward ones stay on the 16-bit tensor cores.
+    scaled = derived.bare(product.dtype if product.dtype in (F16, BF16) else real, keeping=("alpha",))
+    terms = [
+        xla.align(product, xla.convert(bind(scaled, {**operands, role: dots[role]}), real), scaled.out)
+        for role in product.factors
+        if role in dots
+    ]
+    for role, dot in xla.epilogue_terms(product, dots).items():
+        weight = _weight(derived, role, operands, values)
+        terms.append(dot if weight is None else dot * weight)
+
+    if product.activation is None:
+        result = bind(product, operands)
+        tangent = xla.broadcast(product, functools.reduce(operator.add, terms), result.shape)
+    else:
+        before = bind(product.replace(activation=None, dtype=real), operands)
+        tangent = xla.broadcast(product, functools.reduce(operator.add, terms), before.shape)
+        result, tangent = jax.jvp(xla.ACTIVATE[product.activation], (before,), (tangent,))
+        if product.config.batch_invariant:
+            result = _activate_in_kernel(derived, before)
+    return xla.convert(result, product.dtype), xla.convert(tangent, product.dtype)
+
+
+def _weight(product: Product, role: str, operands: Arrays, values: Arrays) -> jax.Array | None:
+    """What the epilogue multiplies one of its operands by, aligned with the result. None is 1."""
+    if role == "alpha":
+        total = product.bare(epilogue_type(product.preferred))
+        return xla.align(product, bind(total, operands), total.out)
+    return values.get({"beta": "c", "c": "beta"}.get(role, ""))
+
+
+def _activate_in_kernel(product: Product, x: jax.Array) -> jax.Array:
+    """Gives the bits that the fused epilogue does, which XLA's activations do not."""
+    inputs = (("a", SLICE + product.out),)
+    activation = product.replace(kind="reduce", inputs=inputs, summed=SLICE, preferred=x.dtype, precision=None)
+    return bind(activation, {"a": x[None]})
+
+
+def _transpose(cotangent: Any, *arguments: Any, product: Product) -> list[Any]:
+    everything = product.by_role(arguments)
+    linear = {role: x.aval.to_ct_aval() for role, x in everything.items() if ad.is_undefined_primal(x)}
+    known = {role: x for role, x in everything.items() if role not in linear}
+    if product.activation or len(linear.keys() & {"a", "b", "alpha"}) > 1 or {"beta", "c"} <= linear.keys():
+        raise TypeError(f"{product} is not linear in {' and '.join(linear)}, so it cannot be transposed")
+    if type(cotangent) is ad.Zero:
+        return [None] * len(arguments)
+
+    product = product.replace(config=for_derivatives(product.config))
+    values = xla.epilogue_terms(product, known)
+    wide = xla.convert(cotangent, epilogue_type(product.preferred))
+    results = {}
+    for role, aval in linear.items():
+        if product.kind == "partials":
+            results[role] = _transpose_partials(product, role, aval, cotangent, known)
+        elif product.kind == "reduce" and role == "a":
+            scaled = wide * values["alpha"] if "alpha" in values else wide
+            results[role] = _spread_over_slices(product, scaled, aval)
+        elif role in product.factors:
+            results[role] = _transpose_factor(product, role, aval, cotangent, known)
+        else:
+            weight = _weight(product, role, known, values)
+            term = wide if weight is None else wide * weight
+            results[role] = _as_type(_sum_to(term, product.out, product.labels[role]), aval)
+    return [results.get(role) for role in everything]
+
+
+def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent: jax.Array, known: Arrays) -> jax.Array:
+    """Another product, with the cotangent in the factor's place. It is written straight in the factor's layout."""
+    labels = product.labels
+    target, other = labels[role], labels["b" if role == "a" else "a"]
+    # Alpha stays in the epilogue unless it varies along an axis that is now summed.
+    fused = "alpha" in known and not drop(labels["alpha"], target)
+    held = keep(product.out, target + other)
+    if held != product.out or ("alpha" in known and not fused):
+        term = xla.convert(cotangent, epilogue_type(product.preferred))
+        if "alpha" in known and not fused:
+            term *= xla.epilogue_terms(product, known)["alpha"]
+        # Small scales would underflow in f16, but bf16 has the range of f32.
+        cotangent = xla.convert(_sum_to(term, product.out, held), BF16 if cotangent.dtype == BF16 else term.dtype)
+    inputs = {"a": labels["a"], "b": labels["b"], role: held} | ({"alpha": labels["alpha"]} if fused else {})
+    backward = product.replace(
+        inputs=tuple(inputs.items()),
+        out=target,
+        summed=drop(held, target),
+        dtype=aval.dtype,
+        weak_type=aval.weak_type,
+        sharding=explicit_sharding(aval),
+    )
+    return bind(backward, {**known, role: cotangent})
+
+
+def _transpose_partials(
+    product: Product, role: str, aval: ShapedArray, cotangent: jax.Array, known: Arrays
+) -> jax.Array:
+    """Each slice of K has its own cotangent: cut the other factor into slices, multiply, and join the results."""
+    labels, k, other = product.labels, product.summed, "b" if role == "a" else "a"
+    size = aval.shape[labels[role].index(k)]
+    if size == 0:
+        return ad.zeros_like_aval(aval)
+    starts, longest = _slice_starts(size, product.slices)
+    index = next(fresh_labels("".join(labels.values())))
+    cut = {factor: labels[factor].replace(k, index + k) for factor in product.factors}
+
+    # Positions past a slice's end hold the next slice's values or zeros, and what they produce is never picked.
+    pieces = _take(known[other], labels[other], k, cut[other], starts[:, None] + jnp.arange(longest, dtype=jnp.int32))
+    batched = product.replace(
+        kind="gemm",
+        slices=0,
+        inputs=tuple((cut | {role: product.out.replace(SLICE, index)}).items()),
+        out=cut[role],
+        summed=drop(product.out, labels[role] + SLICE),
+        dtype=aval.dtype,
+        sharding=relabel(explicit_sharding(aval), labels[role].replace(k, SLICE), cut[role]),
+    )
+    results = bind(batched, {other: pieces, role: cotangent})
+
+    position = jnp.arange(size, dtype=jnp.int32)
+    owner = jnp.searchsorted(starts, position, side="right").astype(jnp.int32) - 1
+    return _as_type(_take(results, cut[role], index, labels[role], owner, position - starts[owner]), aval)
+
+
+def _slice_starts(k: Size, slices: int) -> tuple[jax.Array, Size]:
+    """Where each slice of K begins, and a bound on their lengths. No intermediate value overflows 32 bits."""
+    units = (k + _planner.UNIT - 1) // _planner.UNIT
+    quotient, remainder = (jnp.asarray(x).astype(jnp.uint32) for x in divmod(units, slices))
+    index = jnp.arange(slices, dtype=jnp.uint32)
+    starts = (index * quotient + index * remainder // slices).astype(jnp.int32) * _planner.UNIT
+    return starts, (units + slices - 1) // slices * _planner.UNIT
+
+
+def _take(x: jax.Array, labels: str, first: str, result: str, *indices: jax.Array) -> jax.Array:
+    """Indexes consecutive axes of `x`, from the one labelled `first`, to give an array labelled `result`."""
+    where = (slice(None),) * labels.index(first) + indices
+    sharding = relabel(explicit_sharding(jax.typeof(x)), labels.replace(first, SLICE), result)
+    return x.at[where].get(mode="fill", fill_value=0, out_sharding=sharding)
+
+
+def _spread_over_slices(product: Product, x: jax.Array, aval: ShapedArray) -> jax.Array:
+    labels = product.labels["a"]
+    kept = drop(labels, SLICE)
+    x = xla.convert(_sum_to(x, product.out, kept), aval.dtype)
+    return lax.broadcast_in_dim(x, aval.shape, positions(labels, kept), out_sharding=explicit_sharding(aval))
+
+
+def _sum_to(x: jax.Array, labels: str, wanted: str) -> jax.Array:
+    """The transpose of a broadcast from axes `wanted` to axes `labels`."""
+    total = jnp.sum(x, positions(labels, drop(labels, wanted)))
+    return lax.transpose(total, positions(keep(labels, wanted), wanted))
+
+
+def _as_type(x: jax.Array, aval: ShapedArray) -> jax.Array:
+    sharding = explicit_sharding(aval)
+    x = xla.convert(x, aval.dtype)
+    return x if sharding is None else jax.reshard(x, sharding)
+
+
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose

@@ -1,0 +1,134 @@
+"""Lowers the primitive to a custom call or to XLA's dot, on one device or many."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+from jax.interpreters.mlir import ir
+
+from jax_splitk import _native
+from jax_splitk._lowering import custom_call
+from jax_splitk._lowering.route import Call, may_fall_back, refusal, route
+from jax_splitk._product import xla
+from jax_splitk._product.dtypes import BF16, F16, F32, F64, epilogue_type
+from jax_splitk._product.labels import Product
+from jax_splitk._product.origins import QUANTISED, Facts, Origin, absorb
+from jax_splitk._rules import sharding
+from jax_splitk._rules.primitive import product_p
+
+_ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "reshape")}
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, product: Product) -> Sequence[ir.Value]:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if len(platforms) == 1:
+        return _lower_for(platforms[0], ctx, values, product)
+
+    # JAX would branch for rules that are registered by platform, but fails to for one that is not cached.
+    def position() -> jax.Array:
+        return lax.platform_dependent(**{name: functools.partial(np.int32, i) for i, name in enumerate(platforms)})
+
+    result_type = mlir.aval_to_ir_type(ctx.module_context, ctx.avals_out[0])
+    case = stablehlo.CaseOp([result_type], index=_inline(ctx, position, (), ())[0], num_branches=len(platforms))
+    for region, platform in zip(case.regions, platforms, strict=True):
+        with ir.InsertionPoint(region.blocks.append()):
+            stablehlo.return_(_lower_for(platform, ctx.replace(platforms=[platform]), values, product))
+    return list(case.results)
+
+
+def _lower_for(
+    platform: str, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product
+) -> Sequence[ir.Value]:
+    module, result = ctx.module_context, ctx.avals_out[0]
+    mode = sharding.mode_of(ctx)
+    origin_of = functools.partial(_origin, explicit=product.sharding is not None)
+    given: Sequence[Any] = ctx.avals_in
+    direct = absorb(product, product.by_role(values), product.by_role(given), origin_of)
+    avals = sharding.local_types(direct.product, direct.avals) if mode == "explicit" else direct.avals
+    call = route(direct.product, avals, platform, direct.facts)
+    if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
+        return _inline(ctx, lambda *arrays: xla.compute(product, product.by_role(arrays)), values, given)
+
+    if not module.lowering_parameters.for_export and not call.empty:
+        _native.require(platform)
+        _check_options(call, avals, module, platform)
+    product, facts = direct.product, direct.facts
+    values, types = tuple(direct.values.values()), list(direct.avals.values())
+    local = functools.partial(_on_one_device, platform=platform)
+    if mode == "explicit":
+        return _inline(ctx, sharding.over_explicit_mesh(local, product, facts, direct.avals), values, types)
+
+    # From here on the arrays are one device's, or XLA's to partition, so their types say nothing of the mesh.
+    product, types = product.replace(sharding=None), [ShapedArray(aval.shape, aval.dtype) for aval in types]
+
+    def function(*arrays: jax.Array) -> jax.Array:
+        return local(product, product.by_role(arrays), facts)
+
+    if mode == "automatic":
+        ctx, function = sharding.with_devices(ctx), sharding.over_automatic_mesh(local, product, facts)
+    return [lower_with_sharding_in_types(ctx, _inline(ctx, function, values, types)[0], result)]
+
+
+def _on_one_device(product: Product, operands: Mapping[str, jax.Array], facts: Facts, *, platform: str) -> jax.Array:
+    call = route(product, operands, platform, facts)
+    if isinstance(call, str):
+        return xla.compute(product, operands)
+    # Where vmap maps only the epilogue, one sum serves every entry.
+    bare = product.bare(epilogue_type(product.preferred))
+    if bare.out != product.out and not product.config.batch_invariant:
+        total = _on_one_device(bare, {role: operands[role] for role in bare.labels}, facts, platform=platform)
+        return xla.finish(product, total, bare.out, operands)
+    constants = {role: value for role, value in facts.constants if role in product.labels}
+    return custom_call.emit(call, operands, constants)
+
+
+def _check_options(call: Call, avals: Mapping[str, ShapedArray], module: mlir.ModuleContext, platform: str) -> None:
+    """Asks the planner now, where the device is known, so that what it refuses is not found only at run time."""
+    if call.product.kind != "gemm" or may_fall_back(call.product) or module.backend is None:
+        return
+    device = module.backend.local_devices()[0]
+    if (device.platform == "cpu") == (platform == "cpu"):
+        try:
+            custom_call.native_plan(call, avals, _native.describe(device))
+        except ValueError as why:
+            raise refusal(call.product, why) from None
+
+
+def _inline(
+    ctx: mlir.LoweringRuleContext, function: Callable[..., jax.Array], values: Sequence[ir.Value], avals: Sequence[Any]
+) -> Sequence[ir.Value]:
+    results: Sequence[ir.Value] = mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
+    return results
+
+
+def _origin(value: ir.Value, *, explicit: bool) -> Origin:
+    if not isinstance(value, ir.OpResult):
+        return Origin()
+    op = value.owner.operation
+    inputs = tuple(op.operands)
+    if op.name == "sdy.sharding_constraint" and explicit:  # On an explicit mesh, one follows every operation.
+        return _origin(inputs[0], explicit=False)
+    if op.name == "stablehlo.transpose":
+        return Origin("transpose", inputs, tuple(ir.DenseI64ArrayAttr(op.attributes["permutation"])))
+    if op.name == "stablehlo.convert":
+        element = ir.RankedTensorType(inputs[0].type).element_type
+        dtype = next((t for t in (*QUANTISED, F16, BF16, F32, F64) if mlir.dtype_to_ir_type(t) == element), None)
+        if inputs[0].type == value.type:  # Only the weak type changes.
+            return _origin(inputs[0], explicit=explicit)
+        return Origin() if dtype is None else Origin("convert", inputs, dtype)
+    if op.name == "stablehlo.constant":
+        attribute = op.attributes["value"]
+        if isinstance(attribute, ir.DenseFPElementsAttr) and attribute.is_splat:
+            return Origin("constant", (), ir.FloatAttr(attribute.get_splat_value()).value)
+    return Origin("arithmetic", inputs) if op.name in _ARITHMETIC else Origin()
+
+
+# A cached lowering is a function of its operands' types alone, and could not see how they were made.
+mlir.register_lowering(product_p, _lower, cacheable=False)

@@ -1,0 +1,63 @@
+"""The one primitive behind every public function: its type, its eager evaluation and its `vmap` rule."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import batching, xla
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_splitk._lowering import route
+from jax_splitk._product.labels import Product, fresh_labels, partitions
+
+product_p = Primitive("jax_splitk")
+product_p.def_impl(functools.partial(xla.apply_primitive, product_p))
+
+
+def bind(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
+    """Applies the primitive to those of `operands` that the product names."""
+    arrays = [operands[role] for role in product.labels]
+    # Inside shard_map, every operand must vary over the same mesh axes.
+    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
+    missing = [tuple(varying - jax.typeof(x).mat.varying) for x in arrays]
+    arrays = [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
+    result: jax.Array = product_p.bind(*arrays, product=product)
+    return result
+
+
+@product_p.def_abstract_eval
+def _result_type(*avals: ShapedArray, product: Product) -> ShapedArray:
+    operands = product.by_role(avals)
+    route.check(product, operands)
+    mesh = next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), avals[0].sharding.mesh)
+    result: ShapedArray = avals[0].update(
+        shape=product.shape(operands),
+        dtype=product.dtype,
+        weak_type=product.weak_type,
+        sharding=product.sharding or NamedSharding(mesh, PartitionSpec()),
+    )
+    return result
+
+
+def _batch(
+    axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *, product: Product
+) -> tuple[jax.Array, int | None]:
+    if all(dim is None for dim in dims):
+        return product_p.bind(*arrays, product=product), None
+    new = next(fresh_labels("".join(product.labels.values())))
+    inputs = tuple(
+        (role, labels if dim is None else labels[:dim] + new + labels[dim:])
+        for (role, labels), dim in zip(product.inputs, dims, strict=True)
+    )
+    sharding = product.sharding
+    if sharding is not None:
+        spec = PartitionSpec(axis.explicit_mesh_axis, *partitions(sharding, product.out).values())
+        sharding = NamedSharding(sharding.mesh, spec)
+    return bind(product.replace(inputs=inputs, out=new + product.out, sharding=sharding), product.by_role(arrays)), 0
+
+
+batching.fancy_primitive_batchers[product_p] = _batch

@@ -1,0 +1,205 @@
+"""Runs a product across devices: each computes its own block, and a sharded K ends in one all-reduce.
+
+XLA cannot partition a custom call by itself, and would gather the operands onto every device. On an explicit mesh the
+shardings are in the types and `shard_map` does the work. On an automatic one XLA calls back once it has chosen them.
+"""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jax_splitk._lowering.views import nominal_size
+from jax_splitk._product import xla
+from jax_splitk._product.dtypes import kernel_types
+from jax_splitk._product.labels import SLICE, Product, Size, keep, partitions
+from jax_splitk._product.origins import Facts
+
+Local = Callable[[Product, Mapping[str, jax.Array], Facts], jax.Array]
+Split = dict[str, tuple[str, ...]]  # The mesh axes that each label is split over.
+
+
+def mode_of(ctx: mlir.LoweringRuleContext) -> Literal["local", "explicit", "automatic", "opaque"]:
+    """How to partition. "opaque" means that XLA will do it where no callback can reach."""
+    context, mesh = ctx.module_context.axis_context, ctx.avals_out[0].sharding.mesh
+    exporting = ctx.module_context.lowering_parameters.for_export
+    if isinstance(context, mlir.ShardingContext):
+        if context.num_devices == 1:
+            return "local"
+        automatic, reachable = bool(mesh.auto_axes) or not mesh.explicit_axes, not exporting
+    else:
+        undivided = set(context.mesh.axis_names) - set(context.manual_axes) - set(mesh.explicit_axes)
+        automatic, reachable = any(context.mesh.shape[name] > 1 for name in undivided), False
+    if automatic and reachable:
+        return "automatic"
+    if mesh.explicit_axes:
+        return "explicit"
+    return "opaque" if automatic else "local"
+
+
+def local_types(product: Product, avals: Mapping[str, ShapedArray]) -> dict[str, ShapedArray]:
+    """One device's share of each operand, on an explicit mesh."""
+    assert product.sharding is not None
+    mesh, sizes = product.sharding.mesh, product.sizes(avals)
+    split = _choose_split(product, avals, product.sharding)
+    shares = {label: size // _count(mesh, split.get(label, ())) for label, size in sizes.items()}
+    return {role: ShapedArray(tuple(map(shares.get, labels)), avals[role].dtype) for role, labels in product.inputs}
+
+
+def over_explicit_mesh(
+    local: Local, product: Product, facts: Facts, avals: Mapping[str, ShapedArray]
+) -> Callable[..., jax.Array]:
+    assert product.sharding is not None
+    mesh = product.sharding.mesh
+    split = _choose_split(product, avals, product.sharding)
+    specs = tuple(_spec(split, labels) for labels in product.labels.values())
+
+    def function(*arrays: jax.Array) -> jax.Array:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            result = jax.shard_map(
+                _per_device(local, product, facts, avals, split),
+                in_specs=specs,
+                out_specs=_spec(split, product.out),
+                axis_names=set(mesh.explicit_axes),
+                check_vma=False,
+            )(*map(jax.reshard, arrays, specs))
+            resharded: jax.Array = jax.reshard(result, product.sharding)
+        return resharded
+
+    return function
+
+
+def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callable[..., jax.Array]:
+    def partition(mesh: Any, arguments: Sequence[Any], result: Any) -> tuple[Any, ...]:
+        avals = product.by_role(arguments)
+        split = _choose_split(product, avals, result.sharding)
+        per_device = _per_device(local, product, facts, avals, split)
+
+        def manual(*arrays: jax.Array) -> jax.Array:
+            # Sharding annotations from the caller's explicit axes must not outlive partitioning.
+            current = jax.sharding.get_abstract_mesh()
+            types = dict.fromkeys(current.axis_names, AxisType.Manual)
+            with jax.sharding.use_abstract_mesh(current.update_axis_types(types) if current.explicit_axes else current):
+                return per_device(*arrays)
+
+        shardings = tuple(NamedSharding(mesh, _spec(split, labels)) for labels in product.labels.values())
+        return mesh, manual, NamedSharding(mesh, _spec(split, product.out)), shardings
+
+    def names(labels: str) -> list[str]:
+        return [f"axis{ord(label)}" for label in labels]
+
+    def rule(labels: str) -> str:
+        return " ".join(names(labels))
+
+    partitioned = custom_partitioning(lambda *arrays: local(product, product.by_role(arrays), facts))
+    partitioned.def_partition(
+        partition,
+        sharding_rule=", ".join(map(rule, product.labels.values())) + " -> " + rule(product.out),
+        reduction_factors=tuple(names(keep(product.labels["a"], product.summed))),  # Must be in order of appearance.
+    )
+
+    def function(*arrays: jax.Array) -> jax.Array:
+        # The compilation cache sees the program but not the callback, so the program has to name what it depends on.
+        with set_xla_metadata(jax_splitk=_fingerprint(product, facts)):
+            result: jax.Array = partitioned(*arrays)
+        return result
+
+    return function
+
+
+def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """JAX lowers without devices, but `custom_partitioning` wants some, only to rebuild a mesh of the right shape."""
+    module: Any = ctx.module_context
+    context = module.axis_context
+    if context.device_assignment is not None:
+        return ctx
+    mesh = context.abstract_mesh or ctx.avals_out[0].sharding.mesh
+    context = dataclasses.replace(
+        context,
+        device_assignment=tuple(module.get_backend().devices()[: context.num_devices]),
+        abstract_mesh=_finest_mesh(context.num_devices) if mesh.empty else mesh,
+    )
+    return ctx.replace(module_context=module.replace(axis_context=context))
+
+
+def _choose_split(product: Product, avals: Mapping[str, Any], result: NamedSharding) -> Split:
+    """Gives each mesh axis to at most one label, moving as little data as it can."""
+    factors = sorted(product.factors, key=lambda role: -nominal_size(avals[role].shape))
+    held = [partitions(avals[role].sharding, product.labels[role]) for role in factors]
+    agreed = [(label, held[0][label]) for label in product.summed if held[0][label] == held[-1][label]]
+    wishes = [*agreed, *partitions(result, product.out).items()]
+    # Where only a factor is split, the result must be gathered or summed afterwards, unless the factor is smaller.
+    for role, entries in zip(factors, held, strict=True):
+        if nominal_size(avals[role].shape) > nominal_size(product.shape(avals)):
+            wishes += [wish for wish in entries.items() if wish[0] in product.out or not product.config.batch_invariant]
+    # The slices of `partials` are defined on the whole of K.
+    whole = product.summed + SLICE if product.kind == "partials" else ""
+
+    split: Split = {}
+    for label, entry in wishes:
+        axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+        taken = {axis for others in split.values() for axis in others}
+        if axes and label not in split and label not in whole and taken.isdisjoint(axes):
+            split[label] = axes
+    return split
+
+
+def _per_device(
+    local: Local, product: Product, facts: Facts, avals: Mapping[str, Any], split: Split
+) -> Callable[..., jax.Array]:
+    product = product.replace(sharding=None)
+    if facts.same and _spec(split, product.labels["a"]) != _spec(split, product.labels["b"]):
+        facts = dataclasses.replace(facts, same=False)
+    summed_axes = tuple(axis for label in product.summed for axis in split.get(label, ()))
+    sizes = product.sizes(avals)
+    accumulator = kernel_types(product, avals, None).accumulator
+
+    def per_device(*arrays: jax.Array) -> jax.Array:
+        operands = product.by_role(arrays)
+        if not summed_axes:
+            return local(product, operands, facts)
+        bare = product.bare(accumulator).replace(preferred=accumulator)
+        factors = {role: _zero_padding(operands[role], product, role, split, sizes) for role in product.factors}
+        return xla.finish(product, lax.psum(local(bare, factors, facts), summed_axes), bare.out, operands)
+
+    return per_device
+
+
+def _zero_padding(x: jax.Array, product: Product, role: str, split: Split, sizes: Mapping[str, Size]) -> jax.Array:
+    """Where K does not divide evenly, XLA fills the last shards with anything at all."""
+    for axis, label in enumerate(product.labels[role]):
+        if label in product.summed and label in split and x.shape[axis] * lax.axis_size(split[label]) != sizes[label]:
+            index = lax.axis_index(split[label]) * x.shape[axis] + lax.broadcasted_iota(jnp.int32, x.shape, axis)
+            x = lax.select(index < sizes[label], x, lax.full_like(x, 0))
+    return x
+
+
+def _spec(split: Split, labels: str) -> PartitionSpec:
+    return PartitionSpec(*map(split.get, labels))
+
+
+def _count(mesh: Any, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _finest_mesh(devices: int) -> AbstractMesh:
+    """One axis per prime factor, for operands that carry no mesh."""
+    factors: list[int] = []
+    for factor in range(2, devices + 1):
+        while devices % (math.prod(factors) * factor) == 0:
+            factors.append(factor)
+    return AbstractMesh(tuple(factors), tuple(f"factor{index}" for index in range(len(factors))))
+
+
+def _fingerprint(product: Product, facts: Facts) -> str:
+    return "v" + hashlib.sha256(repr((product, facts)).encode()).hexdigest()
