@@ -80,7 +80,8 @@ def _driver_obstacle() -> str | None:
         return None
     return (
         f"jax_splitk was built with CUDA {needed}, but the NVIDIA driver supports only CUDA {driver // 1000}."
-        f"{driver % 1000 // 10}. Update the driver, or build jax_splitk again with CUDACXX set to an older nvcc."
+        f"{driver % 1000 // 10}. Update the driver, or build jax_splitk again with CUDACXX set to an older nvcc "
+        "(12.5 is the oldest that will do)."
     )
 
 
