@@ -16,7 +16,7 @@ from jax_splitk._dots import OutSharding
 from jax_splitk._jit import call_inlined
 from jax_splitk._lowering import route
 from jax_splitk._product import xla
-from jax_splitk._product.dtypes import BF16, F16, F32, F64, I8, I32, is_float, is_inexact
+from jax_splitk._product.dtypes import BF16, F16, F32, F64, I8, I32, int8_may_wrap, is_float, is_inexact
 from jax_splitk._product.labels import SLICE, Product, Size, explicit_sharding, fresh_labels, relabel
 from jax_splitk._rewrite.substitute import is_unreduced
 from jax_splitk._rules.primitive import bind
@@ -135,6 +135,8 @@ def _gemm(
         product, shape = product.replace(out=product.out[:-2] + "nm"), (*shape[:-2], shape[-1], shape[-2])
     product, operands = _add_epilogue(product, operands, shape, epilogue, activation)
     preferred, result = _gemm_types(a, b, _as_dtype(dtype), product.has_epilogue)
+    if preferred == I32 and is_float(result) and int8_may_wrap(product, operands):
+        preferred = F32
     product = product.replace(preferred=preferred, dtype=result, config=config)
     _check_real(product, operands)
 

@@ -24,10 +24,9 @@ def fallback_reason(
         platform: "cpu" or "cuda".
         batch, m, n, k: The sizes that the custom call would see.
         types: Of the two operands, as the kernel would read them.
-        layouts: For each operand, "k" if K is innermost, "outer" if M or N is, "strided" if a batch axis is, "copied"
-            if it would be transposed first, and "widened" if it is the larger operand and would first be written to
-            memory in a wider type than it is stored in.
-        highest: Whether f32 operands keep their accuracy.
+        layouts: For each operand, "k" if K is innermost, "outer" if M or N is, "strided" if a batch axis is, and
+            "copied" if it would be transposed first.
+        highest: Whether the caller asks that f32 operands keep their accuracy.
         symmetric: Whether both operands are one array.
         reads: How often the kernels would read the average element. It is over 1 when an operand is shared along a
             batch axis that does not fold into M or N.
@@ -38,8 +37,6 @@ def fallback_reason(
         return "the kernels would read a shared operand again for each batch entry"
     if platform == "cpu":
         return _cpu_reason(m, n, k, layouts, symmetric)
-    if "widened" in layouts:
-        return "XLA widens the larger operand as it reads it, where the kernels would need a copy"
     return _gpu_reason(batch, m, n, k, types, layouts, highest)
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from jax_splitk import _planner
 from jax_splitk._config import demands
-from jax_splitk._lowering import fallback, workspace
-from jax_splitk._lowering.views import Layout, lay_out, nominal_size
-from jax_splitk._product.dtypes import F64, KernelTypes, NoKernel, kernel_types
-from jax_splitk._product.labels import Product, Shaped, Size
+from jax_splitk._lowering import copies, fallback, workspace
+from jax_splitk._lowering.views import Layout, lay_out
+from jax_splitk._product.dtypes import F32, KernelTypes, NoKernel, kernel_types, names_algorithm
+from jax_splitk._product.history import Making
+from jax_splitk._product.labels import Product, Shaped, Size, keep
 from jax_splitk._product.origins import Facts
 
 NO_FACTS = Facts()
@@ -76,6 +77,8 @@ def route(
     empty = 0 in product.shape(operands)
     if empty and product.kind == "gemm":
         return "the result is empty"
+    if facts.offloaded and may_fall_back(product):
+        return "it is offloaded to the host"
     try:
         if platform is not None and platform not in PLATFORMS:
             raise NoKernel(f"there is no back end for {platform}")
@@ -88,18 +91,30 @@ def route(
         if may_fall_back(product):
             return str(why)
         raise refusal(product, why) from None
-    if platform is not None and may_fall_back(product):
-        return _fallback_reason(call, operands, platform, facts) or call
-    return call
+    if platform and may_fall_back(product) and (reason := _fallback_reason(call, operands, platform, facts)):
+        return reason
+    # Only now, so that the fallback compares with XLA at the precision that was asked for.
+    return dataclasses.replace(call, types=dataclasses.replace(types, highest=True)) if _keeps_f32(call) else call
+
+
+def _keeps_f32(call: Call) -> bool:
+    """Whether XLA might not round these f32 operands to tf32: in a product with a vector, or an outer product.
+
+    Memory bounds those, so the accuracy is nearly free. Invariant bits cannot depend on the sizes.
+    """
+    product, layout = call.product, call.layout
+    if product.kind == "reduce" or product.config.batch_invariant or names_algorithm(product):
+        return False
+    return F32 in call.types.factors and 1 in (layout.m, layout.n, layout.k)
 
 
 def _is_symmetric(product: Product, types: KernelTypes, layout: Layout) -> bool:
     """Whether one array, given as both factors, makes a result that is its own transpose."""
     if product.kind != "gemm" or product.config.batch_invariant or len(set(types.factors)) > 1 or not layout.mirrored:
         return False
-    a, b = product.labels["a"], product.labels["b"]
-    twin = dict(zip(a, b, strict=True))
-    return "".join(twin[label] for label in layout.views["a"].labels) == layout.views["b"].labels
+    a, b = (layout.views[role].labels for role in "ab")
+    twin = dict(zip(keep(product.labels["a"], a), keep(product.labels["b"], b), strict=False))
+    return "".join(twin.get(label, "") for label in a) == b
 
 
 def _check_limits(call: Call, platform: str | None) -> None:
@@ -129,33 +144,43 @@ def _check_limits(call: Call, platform: str | None) -> None:
 
 def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, facts: Facts) -> str | None:
     layout, types = call.layout, call.types
-    layouts: list[str] = list(layout.orders)
-    larger = int(nominal_size(operands["b"].shape) >= nominal_size(operands["a"].shape))
-    role = "ab"[larger]
-    # XLA fuses a conversion into its own kernels, but has none for f64.
-    if types.accumulator != F64 and (role in facts.widened or operands[role].dtype != types.factors[larger]):
-        layouts[larger] = "widened"
-
     sizes = [math.prod(operands[role].shape) for role in "ab"]
     read = layout.batch * (layout.m + layout.n) * layout.k
     reads = read / sum(sizes) if all(isinstance(size, int) and size > 0 for size in (read, *sizes)) else 1.0
+    makings, arrays = _makings(call, operands, facts), 1 if facts.same else 2
+
+    def known(size: Size, guess: int) -> int:
+        return size if isinstance(size, int) else guess
 
     def ask(outer: int) -> str | None:
-        def known(size: Size, guess: int) -> int:
-            return size if isinstance(size, int) else guess
-
+        batch, m, n, k = known(layout.batch, 1), known(layout.m, outer), known(layout.n, outer), known(layout.k, 2**20)
+        counts = [known(size, batch * rows * k) for size, rows in zip(sizes, (m, n), strict=True)]
+        factors = list(map(copies.Factor, counts, (dtype.itemsize for dtype in types.factors), makings))
         return fallback.fallback_reason(
             platform=platform,
-            batch=known(layout.batch, 1),
-            m=known(layout.m, outer),
-            n=known(layout.n, outer),
-            k=known(layout.k, 2**20),
+            batch=batch,
+            m=m,
+            n=n,
+            k=k,
             types=types.factors,
-            layouts=tuple(layouts),
+            layouts=layout.orders,
             highest=types.highest,
             symmetric=call.symmetric,
             reads=reads,
-        )
+        ) or copies.copy_reason(platform=platform, batch=batch, m=m, n=n, k=k, factors=factors[:arrays])
 
     # A symbolic size is never the reason: it gets values that favour the kernels.
     return ask(1) and ask(16)
+
+
+def _makings(call: Call, operands: Mapping[str, Shaped], facts: Facts) -> list[Making]:
+    """What it takes to put each factor in memory as the kernel reads it: its history, and then the call's own work."""
+    makings = []
+    for role, dtype, order in zip("ab", call.types.factors, call.layout.orders, strict=True):
+        making = dict(facts.makings).get(role, Making.STORED)
+        if operands[role].dtype != dtype:
+            making |= Making.COMPUTED
+        if order == "copied":
+            making |= Making.TRANSPOSED
+        makings.append(making)
+    return makings

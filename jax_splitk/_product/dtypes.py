@@ -1,10 +1,12 @@
 """Which types the kernels take, and how a product's types map onto them."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -83,6 +85,12 @@ def narrowest_holder(a: np.dtype, b: np.dtype) -> np.dtype | None:
     return next((dtype for dtype in _HOLDERS.get(a, ()) if holds(dtype, b)), None)
 
 
+def allowing_64_bits(*dtypes: np.dtype) -> contextlib.AbstractContextManager[object]:
+    """For rules that run after the `jax.enable_x64` that a product was traced under has ended."""
+    narrowed = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+    return jax.enable_x64(True) if narrowed else contextlib.nullcontext()
+
+
 def epilogue_type(preferred: np.dtype) -> np.dtype:
     """The type that the epilogue is computed in."""
     return preferred if is_inexact(preferred) and preferred.itemsize >= 4 else F32
@@ -99,7 +107,7 @@ def kernel_types(product: Product, operands: Mapping[str, Shaped], platform: str
     missing = NoKernel(f"no kernel multiplies {a} by {b} to give {product.preferred}")
     if a not in _HOLDERS or b not in _HOLDERS:
         raise missing
-    algorithm = _algorithm(product)
+    algorithm = product.precision if names_algorithm(product) else None
     if not is_float(product.preferred):
         fits_int32 = jnp.issubdtype(product.preferred, jnp.integer) and product.preferred.itemsize <= 4
         if a == b == I8 and fits_int32 and algorithm is None:
@@ -108,21 +116,23 @@ def kernel_types(product: Product, operands: Mapping[str, Shaped], platform: str
     if algorithm is not None:
         return _types_of_algorithm(algorithm, a, b, platform)
 
-    sizes = product.sizes(operands)
-    terms = math.prod(sizes[label] for label in product.summed)
-    if F64 in (a, b, product.preferred):
-        allowed = {F64}
-    else:
-        allowed = {F32} if isinstance(terms, int) and terms > _SAFE_INT8_TERMS else {F32, I32}
+    allowed = {F64} if F64 in (a, b, product.preferred) else {F32} if int8_may_wrap(product, operands) else {F32, I32}
     pairs = [pair for pair in itertools.product(_HOLDERS[a], _HOLDERS[b]) if ACCUMULATORS.get(pair) in allowed]
     pair = min(pairs, key=lambda pair: pair[0].itemsize + pair[1].itemsize)
     highest = isinstance(product.precision, tuple) and lax.Precision.HIGHEST in product.precision
     return KernelTypes(pair, ACCUMULATORS[pair], highest and F32 in pair)
 
 
-def _algorithm(product: Product) -> lax.DotAlgorithm | lax.DotAlgorithmPreset | None:
+def int8_may_wrap(product: Product, operands: Mapping[str, Shaped]) -> bool:
+    """Whether the sum could overflow an int32 if both factors were int8. A symbolic K may turn out to be any size."""
+    sizes = product.sizes(operands)
+    terms = math.prod(sizes[label] for label in product.summed)
+    return not isinstance(terms, int) or terms > _SAFE_INT8_TERMS
+
+
+def names_algorithm(product: Product) -> bool:
     named = isinstance(product.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    return product.precision if named and product.precision is not lax.DotAlgorithmPreset.DEFAULT else None
+    return named and product.precision is not lax.DotAlgorithmPreset.DEFAULT
 
 
 def _types_of_algorithm(

@@ -15,6 +15,7 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_splitk._config import Config
+from jax_splitk._product.history import Making
 
 T = TypeVar("T")
 Size = Any  # An int, or a symbolic dimension.
@@ -46,6 +47,7 @@ class Product:
         precision: As `lax.dot_general` stores it.
         slices: The size of the slice axis of "partials".
         sharding: Of the result, where the mesh has explicit axes.
+        makings: The role of each factor whose history `rewrite` has seen, and what it takes to put it in memory.
     """
 
     kind: Literal["gemm", "partials", "reduce"] = "gemm"
@@ -60,6 +62,7 @@ class Product:
     slices: int = 0
     config: Config
     sharding: NamedSharding | None = None
+    makings: tuple[tuple[str, Making], ...] = ()
 
     def __str__(self) -> str:
         factors = ",".join(self.labels[role] for role in self.factors)

@@ -1,4 +1,4 @@
-"""Looks at how the operands were made, to read them from where they already are.
+"""Finds the arrays that a product's operands come from, to read them where they already are.
 
 XLA folds a transpose or a widening conversion into its own dot, but would write it to memory for a custom call. The
 kernels take any layout and mixed types, so the product can read the original array instead.
@@ -6,115 +6,171 @@ kernels take any layout and mixed types, so the product can read the original ar
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_splitk._product.dtypes import ACCUMULATORS, F32, F64, I8, I32, holds
-from jax_splitk._product.labels import Product, relabel
-
-QUANTISED = tuple(
-    map(np.dtype, (jnp.int8, jnp.uint8, jnp.int4, jnp.uint4, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn))
-)
-_DEQUANTISING_DEPTH = 6  # Enough for (w.astype(t) - zero) * scale, with reshapes.
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """The operation that made a value, in MLIR or in a jaxpr.
-
-    Attributes:
-        name: "transpose", "convert", "constant", "arithmetic" (which stands for reshapes too) or "other".
-        inputs: Its operands.
-        detail: A transpose's permutation, the dtype that a conversion starts from, or a scalar constant's value.
-    """
-
-    name: str = "other"
-    inputs: tuple[Any, ...] = ()
-    detail: Any = None
+from jax_splitk._product.dtypes import ACCUMULATORS, BF16, EIGHT_BIT, F16, F32, F64, I8, I32, holds
+from jax_splitk._product.history import REACH, Making, Value, making_of, without_unit_axes
+from jax_splitk._product.labels import Product, drop, keep, relabel
 
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What is known of the operands beyond their shapes and types.
+    """What is known of a product beyond its operands' shapes and types.
 
     Attributes:
         same: `a` and `b` are one array.
         constants: The role and value of each epilogue operand that is a constant scalar.
-        widened: The factors that are computed from arrays of a much narrower type, such as quantised weights.
+        makings: The role of each factor that is not in memory anyway, and what it takes to put it there.
+        offloaded: The product is under `compute_on("device_host")`.
     """
 
     same: bool = False
     constants: tuple[tuple[str, float], ...] = ()
-    widened: tuple[str, ...] = ()
+    makings: tuple[tuple[str, Making], ...] = ()
+    offloaded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Absorbed:
+    """A product and its operands. A value's shape may differ from its type's in the axes of size 1."""
+
     product: Product
-    values: dict[str, Any]
+    values: dict[str, Value]
     avals: dict[str, ShapedArray]
     facts: Facts
 
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
-    value: Any
-    labels: str
+    value: Value
+    labels: str  # Of its axes whose size is not 1.
     dtype: np.dtype
 
 
 def absorb(
-    product: Product, values: Mapping[str, Any], avals: Mapping[str, ShapedArray], origin_of: Callable[[Any], Origin]
+    product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray], *, offloaded: bool
 ) -> Absorbed:
     """An equal product on the earliest operands that a kernel can read."""
+    choices = _choices(product, values, avals)
+    sources = dict(zip(choices, _choose(product, list(choices.values())), strict=True))
+    # What was recorded saw more of the program than a lowering rule can.
+    makings = dict(product.makings) if len(product.makings) == len(choices) else _makings(choices)
+    makings |= product.makings
+
     labels, values, avals = product.labels, dict(values), dict(avals)
     sizes = product.sizes(avals)
-    choices = [_sources(_Source(values[role], labels[role], avals[role].dtype), origin_of) for role in product.factors]
-    sources = _choose(product, choices)
-    for role, source in zip(product.factors, sources, strict=True):
-        sharding = relabel(avals[role].sharding, labels[role], source.labels)
-        shape = tuple(sizes[label] for label in source.labels)
-        avals[role] = avals[role].update(shape=shape, dtype=source.dtype, sharding=sharding)
-        values[role], labels[role] = source.value, source.labels
+    for role, source in sources.items():
+        order = labels[role]
+        if keep(order, source.labels) != source.labels:
+            order = drop(order, source.labels) + source.labels
+        sharding = relabel(avals[role].sharding, labels[role], order)
+        avals[role] = avals[role].update(shape=tuple(map(sizes.get, order)), dtype=source.dtype, sharding=sharding)
+        values[role], labels[role] = source.value, order
+        if source is not choices[role][-1]:
+            makings[role] = Making.COMPUTED  # No kernel reads the narrower type.
 
-    scalars = {role: origin_of(values[role]) for role in ("alpha", "beta") if labels.get(role) == ""}
+    scalars = {role: _before_renaming(values[role]).origin() for role in ("alpha", "beta") if labels.get(role) == ""}
     facts = Facts(
         same="b" in values and values["a"] == values["b"],
-        constants=tuple((role, origin.detail) for role, origin in scalars.items() if origin.name == "constant"),
-        widened=tuple(role for role in product.factors if _is_dequantised(values[role], origin_of)),
+        constants=tuple(
+            (role, x.detail) for role, x in scalars.items() if x.name == "constant" and x.detail is not None
+        ),
+        makings=tuple((role, makings[role]) for role in sources if makings.get(role)),
+        offloaded=offloaded,
     )
     return Absorbed(product.replace(inputs=tuple(labels.items())), values, avals, facts)
 
 
-def _sources(source: _Source, origin_of: Callable[[Any], Origin]) -> list[_Source]:
-    """The arrays that hold the same numbers: for each type, widest first, the one before any transposes."""
-    origin = origin_of(source.value)
-    if origin.name == "transpose":
-        labels = "".join(source.labels[axis] for axis in np.argsort(origin.detail))
-        return _sources(_Source(origin.inputs[0], labels, source.dtype), origin_of)
-    if origin.name == "convert" and (holds(source.dtype, origin.detail) or (origin.detail, source.dtype) == (I8, I32)):
-        return [source, *_sources(_Source(origin.inputs[0], source.labels, origin.detail), origin_of)]
-    return [source]
+def with_makings(product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray]) -> Product:
+    """Records in the product how its factors are made, as far as the program of `values` shows that."""
+    return product.replace(makings=tuple(_makings(_choices(product, values, avals)).items()))
+
+
+def _choices(
+    product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray]
+) -> dict[str, list[_Source]]:
+    real = [label for label, size in product.sizes(avals).items() if size != 1]
+    return {
+        role: _sources(_Source(values[role], keep(product.labels[role], real), avals[role].dtype))
+        for role in product.factors
+    }
+
+
+def _makings(choices: Mapping[str, Sequence[_Source]]) -> dict[str, Making]:
+    """Of the earliest sources, which do not depend on the type of the other factor."""
+    earliest = [sources[-1].value for sources in choices.values()]
+    makings = dict(zip(choices, map(making_of, earliest, reversed(earliest)), strict=True))
+    return {role: making for role, making in makings.items() if making is not None}
+
+
+def _sources(given: _Source) -> list[_Source]:
+    """The arrays in the product's function that hold the same numbers: the earliest of each type, widest first."""
+    by_type, source = {given.dtype: given}, given
+    for _ in range(REACH):
+        earlier = _step_back(source)
+        if earlier is None:
+            break
+        source = earlier
+        if source.value.scope == given.value.scope:
+            by_type[source.dtype] = source
+    return list(by_type.values())
+
+
+def _step_back(source: _Source) -> _Source | None:
+    origin = source.value.origin()
+    if origin.name not in ("same", "reshape", "transpose", "convert"):
+        return None
+    before = origin.inputs[0]
+    labels, dtype = source.labels, source.dtype
+    if origin.name == "reshape":
+        if None in before.shape or without_unit_axes(before.shape) != without_unit_axes(source.value.shape):
+            return None
+    elif origin.name == "transpose":
+        axes = [axis for axis in origin.detail if before.shape[axis] != 1]
+        labels = "".join(label for _, label in sorted(zip(axes, labels, strict=True)))
+    elif origin.name == "convert":
+        if origin.detail is None or not (holds(dtype, origin.detail) or (origin.detail, dtype) == (I8, I32)):
+            return None
+        dtype = origin.detail
+    return _Source(before, labels, dtype)
+
+
+def _before_renaming(value: Value) -> Value:
+    for _ in range(REACH):
+        origin = value.origin()
+        if origin.name != "same":
+            break
+        value = origin.inputs[0]
+    return value
 
 
 def _choose(product: Product, choices: list[list[_Source]]) -> tuple[_Source, ...]:
     """The narrowest sources that have a kernel, and are summed as the given ones would be."""
     given = tuple(sources[0] for sources in choices)
-    # Other types may mean other instructions and other bits, and only a jit shows the conversions.
-    if product.kind == "reduce" or product.config.batch_invariant:
+    if product.kind == "reduce":
         return given
     dtypes = {source.dtype for source in given} | {product.preferred}
     accumulator = F64 if F64 in dtypes else I32 if product.preferred == I32 and dtypes <= {I8, I32} else F32
     pairs = [(a, b) for a, b in itertools.product(*choices) if ACCUMULATORS.get((a.dtype, b.dtype)) == accumulator]
-    return min(reversed(pairs), key=lambda pair: pair[0].dtype.itemsize + pair[1].dtype.itemsize, default=given)
+    if product.config.batch_invariant:
+        pairs = [pair for pair in pairs if _has_the_same_bits(pair, given)]
+
+    sizes = [np.prod([size or 1 for size in source.value.shape], dtype=float) for source in given]
+
+    def bytes_read(pair: tuple[_Source, _Source]) -> float:
+        return float(sum(size * source.dtype.itemsize for size, source in zip(sizes, pair, strict=True)))
+
+    return min(reversed(pairs), key=bytes_read, default=given)
 
 
-def _is_dequantised(value: Any, origin_of: Callable[[Any], Origin], depth: int = _DEQUANTISING_DEPTH) -> bool:
-    origin = origin_of(value)
-    if origin.name == "convert" and origin.detail in QUANTISED:
-        return True
-    return depth > 0 and any(_is_dequantised(x, origin_of, depth - 1) for x in origin.inputs)
+def _has_the_same_bits(pair: Sequence[_Source], given: Sequence[_Source]) -> bool:
+    """Only a jit shows the conversions, so reading through one must not change the instructions that multiply.
+
+    A kernel widens an 8-bit operand to the other's 16-bit type, and then adds as the kernel for that type does.
+    """
+    wide = given[0].dtype
+    dtypes = {source.dtype for source in pair}
+    return wide in (F16, BF16) and given[1].dtype == wide and wide in dtypes and dtypes <= {wide, *EIGHT_BIT}

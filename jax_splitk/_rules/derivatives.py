@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.interpreters import ad
 from jax_splitk import _planner
 from jax_splitk._config import for_derivatives
 from jax_splitk._product import xla
-from jax_splitk._product.dtypes import BF16, F16, epilogue_type, is_inexact
+from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type, holds, is_inexact
 from jax_splitk._product.labels import (
     SLICE,
     Product,
@@ -32,9 +32,11 @@ Arrays = Mapping[str, jax.Array]
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Product) -> tuple[jax.Array, Any]:
-    operands = product.by_role(primals)
+    # Derivatives are new users of the values around a product, so what was free to write out may no longer be.
+    product = product.replace(makings=tuple((role, making) for role, making in product.makings if making))
+    operands = product.by_role(map(_as_array, primals))
     dots = {
-        role: tangent
+        role: _as_array(tangent)
         for role, tangent in product.by_role(tangents).items()
         if type(tangent) is not ad.Zero and is_inexact(operands[role].dtype)
     }
@@ -44,8 +46,10 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Prod
     if product.has_epilogue:
         return _jvp_with_epilogue(product, operands, dots)
     derived = product.replace(config=for_derivatives(product.config))
+    if len(dots) > 1 and holds(product.preferred, product.dtype):
+        derived = derived.replace(dtype=product.preferred)  # The terms may cancel, so they are rounded after adding.
     terms = [bind(derived, {**operands, role: dot}) for role, dot in dots.items()]
-    return bind(product, operands), functools.reduce(lax.add, terms)
+    return bind(product, operands), xla.convert(functools.reduce(lax.add, terms), product.dtype)
 
 
 def _jvp_with_epilogue(product: Product, operands: Arrays, dots: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -53,8 +57,9 @@ def _jvp_with_epilogue(product: Product, operands: Arrays, dots: Arrays) -> tupl
     derived = product.replace(config=for_derivatives(product.config))
     values = xla.epilogue_terms(product, operands)
 
-    # A 16-bit result keeps these products in its type, so that the backward ones stay on the 16-bit tensor cores.
-    scaled = derived.bare(product.dtype if product.dtype in (F16, BF16) else real, keeping=("alpha",))
+    # Only a term that is the whole tangent can be rounded at once.
+    alone = len(dots) == 1 and product.activation is None and holds(real, product.dtype)
+    scaled = derived.bare(product.dtype if alone else real, keeping=("alpha",))
     terms = [
         xla.align(product, xla.convert(bind(scaled, {**operands, role: dots[role]}), real), scaled.out)
         for role in product.factors
@@ -94,13 +99,13 @@ def _activate_in_kernel(product: Product, x: jax.Array) -> jax.Array:
 def _transpose(cotangent: Any, *arguments: Any, product: Product) -> list[Any]:
     everything = product.by_role(arguments)
     linear = {role: x.aval.to_ct_aval() for role, x in everything.items() if ad.is_undefined_primal(x)}
-    known = {role: x for role, x in everything.items() if role not in linear}
+    known = {role: _as_array(x) for role, x in everything.items() if role not in linear}
     if product.activation or len(linear.keys() & {"a", "b", "alpha"}) > 1 or {"beta", "c"} <= linear.keys():
         raise TypeError(f"{product} is not linear in {' and '.join(linear)}, so it cannot be transposed")
     if type(cotangent) is ad.Zero:
         return [None] * len(arguments)
 
-    product = product.replace(config=for_derivatives(product.config))
+    product, cotangent = product.replace(config=for_derivatives(product.config)), _as_array(cotangent)
     values = xla.epilogue_terms(product, known)
     wide = xla.convert(cotangent, epilogue_type(product.preferred))
     results = {}
@@ -130,8 +135,7 @@ def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent:
         term = xla.convert(cotangent, epilogue_type(product.preferred))
         if "alpha" in known and not fused:
             term *= xla.epilogue_terms(product, known)["alpha"]
-        # Small scales would underflow in f16, but bf16 has the range of f32.
-        cotangent = xla.convert(_sum_to(term, product.out, held), BF16 if cotangent.dtype == BF16 else term.dtype)
+        cotangent = _sum_to(term, product.out, held)
     inputs = {"a": labels["a"], "b": labels["b"], role: held} | ({"alpha": labels["alpha"]} if fused else {})
     backward = product.replace(
         inputs=tuple(inputs.items()),
@@ -140,6 +144,7 @@ def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent:
         dtype=aval.dtype,
         weak_type=aval.weak_type,
         sharding=explicit_sharding(aval),
+        makings=tuple(entry for entry in product.makings if entry[0] != role),
     )
     return bind(backward, {**known, role: cotangent})
 
@@ -209,5 +214,18 @@ def _as_type(x: jax.Array, aval: ShapedArray) -> jax.Array:
     return x if sharding is None else jax.reshard(x, sharding)
 
 
-ad.primitive_jvps[product_p] = _jvp
-ad.primitive_transposes[product_p] = _transpose
+def _as_array(x: Any) -> jax.Array:
+    """A rule is handed Python scalars as they are."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def _in_its_own_types(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, product: Product) -> Any:
+        with allowing_64_bits(product.preferred, product.dtype):
+            return rule(*arguments, product=product)
+
+    return run
+
+
+ad.primitive_jvps[product_p] = _in_its_own_types(_jvp)
+ad.primitive_transposes[product_p] = _in_its_own_types(_transpose)

@@ -17,17 +17,25 @@ from jax_splitk import _native
 from jax_splitk._lowering import custom_call
 from jax_splitk._lowering.route import Call, may_fall_back, refusal, route
 from jax_splitk._product import xla
-from jax_splitk._product.dtypes import BF16, F16, F32, F64, epilogue_type
+from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
 from jax_splitk._product.labels import Product
-from jax_splitk._product.origins import QUANTISED, Facts, Origin, absorb
+from jax_splitk._product.origins import Facts, absorb
 from jax_splitk._rules import sharding
+from jax_splitk._rules.mlir_values import MlirValue
+from jax_splitk._rules.planning import is_offloaded
 from jax_splitk._rules.primitive import product_p
-
-_ARITHMETIC = {f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "reshape")}
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, product: Product) -> Sequence[ir.Value]:
-    platforms = ctx.platforms or ctx.module_context.platforms
+    given: Sequence[Any] = ctx.avals_in
+    with allowing_64_bits(product.preferred, product.dtype, *(aval.dtype for aval in given)):
+        return _lower_for_each_platform(ctx, values, product)
+
+
+def _lower_for_each_platform(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product
+) -> Sequence[ir.Value]:
+    platforms = ["cpu"] if is_offloaded(ctx.jaxpr_eqn_ctx) else ctx.platforms or ctx.module_context.platforms
     if len(platforms) == 1:
         return _lower_for(platforms[0], ctx, values, product)
 
@@ -48,9 +56,10 @@ def _lower_for(
 ) -> Sequence[ir.Value]:
     module, result = ctx.module_context, ctx.avals_out[0]
     mode = sharding.mode_of(ctx)
-    origin_of = functools.partial(_origin, explicit=product.sharding is not None)
+    offloaded = is_offloaded(ctx.jaxpr_eqn_ctx)
+    operands = product.by_role(MlirValue(value, module, explicit=product.sharding is not None) for value in values)
     given: Sequence[Any] = ctx.avals_in
-    direct = absorb(product, product.by_role(values), product.by_role(given), origin_of)
+    direct = absorb(product, operands, product.by_role(given), offloaded=offloaded)
     avals = sharding.local_types(direct.product, direct.avals) if mode == "explicit" else direct.avals
     call = route(direct.product, avals, platform, direct.facts)
     if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
@@ -60,7 +69,8 @@ def _lower_for(
         _native.require(platform)
         _check_options(call, avals, module, platform)
     product, facts = direct.product, direct.facts
-    values, types = tuple(direct.values.values()), list(direct.avals.values())
+    values = [_with_unit_axes(value, direct.avals[role]) for role, value in direct.values.items()]
+    types = list(direct.avals.values())
     local = functools.partial(_on_one_device, platform=platform)
     if mode == "explicit":
         return _inline(ctx, sharding.over_explicit_mesh(local, product, facts, direct.avals), values, types)
@@ -74,6 +84,13 @@ def _lower_for(
     if mode == "automatic":
         ctx, function = sharding.with_devices(ctx), sharding.over_automatic_mesh(local, product, facts)
     return [lower_with_sharding_in_types(ctx, _inline(ctx, function, values, types)[0], result)]
+
+
+def _with_unit_axes(operand: Any, aval: ShapedArray) -> ir.Value:
+    value: ir.Value = operand.value
+    if None in operand.shape or operand.shape == aval.shape:
+        return value
+    return stablehlo.reshape(ir.RankedTensorType.get(aval.shape, ir.RankedTensorType(value.type).element_type), value)
 
 
 def _on_one_device(product: Product, operands: Mapping[str, jax.Array], facts: Facts, *, platform: str) -> jax.Array:
@@ -93,12 +110,21 @@ def _check_options(call: Call, avals: Mapping[str, ShapedArray], module: mlir.Mo
     """Asks the planner now, where the device is known, so that what it refuses is not found only at run time."""
     if call.product.kind != "gemm" or may_fall_back(call.product) or module.backend is None:
         return
-    device = module.backend.local_devices()[0]
-    if (device.platform == "cpu") == (platform == "cpu"):
+    device = _present_device(module.backend)
+    if device is not None and (device.platform == "cpu") == (platform == "cpu"):
         try:
             custom_call.native_plan(call, avals, _native.describe(device))
         except ValueError as why:
             raise refusal(call.product, why) from None
+
+
+def _present_device(backend: Any) -> jax.Device | None:
+    """None for a client that only compiles, ahead of time, for a device that is somewhere else."""
+    try:
+        device: jax.Device = backend.local_devices()[0]
+        return device if device in jax.local_devices(backend=device.platform) else None
+    except (IndexError, RuntimeError):
+        return None
 
 
 def _inline(
@@ -106,28 +132,6 @@ def _inline(
 ) -> Sequence[ir.Value]:
     results: Sequence[ir.Value] = mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
     return results
-
-
-def _origin(value: ir.Value, *, explicit: bool) -> Origin:
-    if not isinstance(value, ir.OpResult):
-        return Origin()
-    op = value.owner.operation
-    inputs = tuple(op.operands)
-    if op.name == "sdy.sharding_constraint" and explicit:  # On an explicit mesh, one follows every operation.
-        return _origin(inputs[0], explicit=False)
-    if op.name == "stablehlo.transpose":
-        return Origin("transpose", inputs, tuple(ir.DenseI64ArrayAttr(op.attributes["permutation"])))
-    if op.name == "stablehlo.convert":
-        element = ir.RankedTensorType(inputs[0].type).element_type
-        dtype = next((t for t in (*QUANTISED, F16, BF16, F32, F64) if mlir.dtype_to_ir_type(t) == element), None)
-        if inputs[0].type == value.type:  # Only the weak type changes.
-            return _origin(inputs[0], explicit=explicit)
-        return Origin() if dtype is None else Origin("convert", inputs, dtype)
-    if op.name == "stablehlo.constant":
-        attribute = op.attributes["value"]
-        if isinstance(attribute, ir.DenseFPElementsAttr) and attribute.is_splat:
-            return Origin("constant", (), ir.FloatAttr(attribute.get_splat_value()).value)
-    return Origin("arithmetic", inputs) if op.name in _ARITHMETIC else Origin()
 
 
 # A cached lowering is a function of its operands' types alone, and could not see how they were made.

@@ -1,22 +1,19 @@
 """How one equation of the primitive would run on a device."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jax_splitk import _native, _planner
 from jax_splitk._config import demands
 from jax_splitk._lowering import custom_call
 from jax_splitk._lowering.route import refusal, route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._product.origins import Origin, absorb
+from jax_splitk._product.origins import absorb
 from jax_splitk._rules import sharding
-
-_ARITHMETIC = (lax.add_p, lax.sub_p, lax.mul_p, lax.div_p, lax.reshape_p, lax.squeeze_p)
+from jax_splitk._rules.jaxpr_values import Scope
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,20 +47,26 @@ class Plan:
         )
 
 
-def makers_in(jaxpr: Jaxpr) -> dict[Var, JaxprEqn]:
-    return {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+def makers_in(jaxpr: Jaxpr) -> Scope:
+    """What `plan_equation` needs to know of the jaxpr that an equation is in."""
+    return Scope(jaxpr)
 
 
-def plan_equation(eqn: JaxprEqn, makers: Mapping[Var, JaxprEqn], device: jax.Device | str | None) -> Plan:
+def is_offloaded(context: Any) -> bool:
+    """Whether an equation with this context is under `compute_on("device_host")`."""
+    return context is not None and context.compute_type == "device_host"
+
+
+def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None) -> Plan:
     """Takes the same steps as lowering does."""
     product = eqn.params["product"]
     avals = product.by_role(avals_of(*eqn.invars))
     for role, aval in avals.items():
         if not all(isinstance(size, int) for size in aval.shape):
             raise TypeError(f"a plan needs concrete sizes, but {role} has shape {aval.shape}")
-    direct = absorb(product, product.by_role(eqn.invars), avals, lambda atom: _origin(atom, makers))
+    direct = absorb(product, product.by_role(map(makers.value, eqn.invars)), avals, offloaded=is_offloaded(eqn.ctx))
     avals = direct.avals if product.sharding is None else sharding.local_types(direct.product, direct.avals)
-    platform, description = _describe(device)
+    platform, description = _describe("cpu" if direct.facts.offloaded else device)
     call = route(direct.product, avals, platform, direct.facts)
     if isinstance(call, str):
         return Plan(reason=call)
@@ -106,16 +109,3 @@ def _describe(device: jax.Device | str | None) -> tuple[str, _planner.Device | N
     if device.platform == "cpu" or "cuda" in device.client.platform_version.lower():
         return "cpu" if device.platform == "cpu" else "cuda", _native.describe(device)
     return device.device_kind, None
-
-
-def _origin(atom: Any, makers: Mapping[Var, JaxprEqn]) -> Origin:
-    if isinstance(atom, Literal) or atom not in makers:
-        return Origin()
-    eqn = makers[atom]
-    inputs = tuple(eqn.invars)
-    if eqn.primitive is lax.transpose_p:
-        return Origin("transpose", inputs, eqn.params["permutation"])
-    if eqn.primitive is lax.convert_element_type_p:
-        before, after = (aval.dtype for aval in avals_of(*inputs, atom))
-        return _origin(inputs[0], makers) if before == after else Origin("convert", inputs, before)
-    return Origin("arithmetic", inputs) if eqn.primitive in _ARITHMETIC else Origin()

@@ -21,7 +21,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jax_splitk._lowering.views import nominal_size
 from jax_splitk._product import xla
-from jax_splitk._product.dtypes import kernel_types
+from jax_splitk._product.dtypes import allowing_64_bits, kernel_types
 from jax_splitk._product.labels import SLICE, Product, Size, keep, partitions
 from jax_splitk._product.origins import Facts
 
@@ -165,7 +165,11 @@ def _per_device(
     accumulator = kernel_types(product, avals, None).accumulator
 
     def per_device(*arrays: jax.Array) -> jax.Array:
-        operands = product.by_role(arrays)
+        # On an automatic mesh this is traced while XLA compiles, outside the lowering rule.
+        with allowing_64_bits(accumulator, product.dtype, *(aval.dtype for aval in avals.values())):
+            return summed_across_devices(product.by_role(arrays))
+
+    def summed_across_devices(operands: Mapping[str, jax.Array]) -> jax.Array:
         if not summed_axes:
             return local(product, operands, facts)
         bare = product.bare(accumulator).replace(preferred=accumulator)

@@ -192,15 +192,24 @@ def test_backward_products_copy_nothing():
     assert "stablehlo.transpose" not in text
 
 
+def forward_and_backward(function, m, k, n):
+    """The program for a GPU, with a cotangent that is in memory."""
+
+    def both(a, b, cotangent):
+        result, backward = jax.vjp(function, a, b)
+        return result, backward(cotangent)
+
+    return lowered_for("cuda", both, spec(m, k), spec(k, n), spec(m, n))
+
+
 def test_the_fallback_decides_each_product():
-    text = lowered_for("cuda", jax.value_and_grad(loss(sk.matmul), (0, 1)), spec(2**17, 64), spec(64, 64))
+    text = forward_and_backward(sk.matmul, 2**17, 64, 64)
     assert (count_calls(text), text.count("stablehlo.dot_general")) == (1, 2)
 
 
 def test_only_some_options_carry_over():
     def program(**options):
-        function = functools.partial(sk.matmul, config=sk.Config(**options))
-        return lowered_for("cuda", jax.value_and_grad(loss(function), (0, 1)), spec(2**17, 128), spec(128, 32))
+        return forward_and_backward(functools.partial(sk.matmul, config=sk.Config(**options)), 2**17, 128, 32)
 
     assert re.findall(r"slices = (\d+)", program(slices=2)) == ["2", "0"]
     assert program(batch_invariant=True).count("batch_invariant = true") == 3

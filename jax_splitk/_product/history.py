@@ -1,0 +1,155 @@
+"""How an operand is made, and so whether a custom call would have XLA write out what it could fuse into its own dot.
+
+This is the only place that judges a history. A jaxpr and an MLIR module are both read through `Value`, which only
+translates. Every walk is bounded, so a program costs time in proportion to its number of products.
+"""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, Protocol
+
+REACH = 64  # The most values that one walk visits.
+_LONG_SUM = 256  # XLA may compute a shorter sum inside the loop of whatever reads it.
+
+Operation = Literal[
+    "argument",  # Of a function whose caller is unknown. The inputs are values that it might be.
+    "stored",  # XLA fuses it into nothing, as with a loop or a custom call.
+    "constant",  # The detail is its value, if it is one floating-point number.
+    "same",  # Its input under another name.
+    "view",  # Its input, which a product may not read in its place.
+    "reshape",
+    "transpose",  # The detail is the permutation.
+    "convert",  # The detail is the dtype that it starts from, if a kernel reads that.
+    "slice",  # With no stride, at a constant offset.
+    "gather",  # At offsets that are computed.
+    "move",  # Any other rearrangement.
+    "sum",  # A dot or a reduction. The detail is its number of terms.
+    "arithmetic",  # And whatever is unknown, since XLA may fuse it.
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The operation that made a value."""
+
+    name: Operation
+    inputs: tuple["Value", ...] = ()
+    detail: Any = None
+
+
+class Value(Protocol):
+    """An array in a program. Two that stand for the same array are equal."""
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """None is a symbolic size."""
+
+    @property
+    def scope(self) -> object:
+        """Equal for the values of one call of one function."""
+
+    def origin(self) -> Origin: ...
+
+    def users(self) -> Iterable["Value | None"]:
+        """What is made from it. None stands for a use that needs it in memory, such as the program's result."""
+
+
+class Making(enum.Flag):
+    """The work between the arrays that are in memory anyway and an operand."""
+
+    STORED = 0
+    GATHERED = enum.auto()
+    MOVED = enum.auto()
+    TRANSPOSED = enum.auto()
+    COMPUTED = enum.auto()
+
+
+def making_of(operand: Value, other: Value) -> Making | None:
+    """What it takes to put `operand` in memory for a product with `other`. None if that is up to an unknown caller."""
+    making, size = Making.STORED, _count(operand)
+    # Smaller values cost little, and only those of the operand's size can lend it their buffer.
+    origins: dict[Value, Origin] = {}
+    queue = [operand]
+    for value in itertools.islice(queue, REACH):
+        origin = origins[value] = value.origin()
+        if not making and _is_needed_in_memory(value):
+            return making
+        if not making and origin.name == "argument":
+            return _worst_of(origin.inputs, other)
+        if origin.name not in ("argument", "stored", "constant") and not _is_written_sum(value, origin):
+            making |= _work_of(value, origin)
+            queue += [x for x in dict.fromkeys(origin.inputs) if _count(x) >= size and x not in queue]
+    if _replaces_a_sum(operand, other, origins):
+        return Making.STORED
+    return making if len(queue) <= REACH else making | Making.MOVED
+
+
+def without_unit_axes(shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _count(value: Value) -> int:
+    return math.prod(1024 if size is None else size for size in value.shape)
+
+
+def _worst_of(candidates: Iterable[Value], other: Value) -> Making | None:
+    makings = (making_of(candidate, other) for candidate in candidates)
+    return max(filter(None, makings), key=lambda making: making.value, default=None)
+
+
+def _work_of(value: Value, origin: Origin) -> Making:
+    match origin.name:
+        case "same" | "view" | "reshape":
+            return Making.STORED
+        case "transpose":
+            before = origin.inputs[0].shape
+            order = [axis for axis in origin.detail if before[axis] != 1]
+            return Making.STORED if order == sorted(order) else Making.TRANSPOSED
+        case "slice":
+            return Making.STORED if _is_contiguous(value.shape, origin.inputs[0].shape) else Making.MOVED
+        case "gather":
+            return Making.GATHERED
+        case "move":
+            return Making.MOVED
+    return Making.COMPUTED
+
+
+def _is_contiguous(part: tuple[int | None, ...], whole: tuple[int | None, ...]) -> bool:
+    """XLA hands such a slice to a custom call where it lies."""
+    part = (1,) * (len(whole) - len(part)) + part
+    first = next((axis for axis, size in enumerate(part) if size != 1), len(part))
+    return None not in whole and part[first + 1 :] == whole[first + 1 :]
+
+
+def _is_written_sum(value: Value, origin: Origin) -> bool:
+    """Whether it comes from a kernel of its own: a long sum, or a product of two matrices."""
+    if origin.name != "sum" or origin.detail <= 1:
+        return False
+    return bool(origin.detail >= _LONG_SUM or _count(value) * origin.detail > max(map(_count, origin.inputs)))
+
+
+def _is_needed_in_memory(value: Value) -> bool:
+    """Another dot does not count, because XLA computes an operand again inside each."""
+    names = [value]
+    for name in itertools.islice(names, REACH):
+        for user in itertools.islice(name.users(), REACH):
+            if user is None:
+                return True
+            if user.origin().name in ("same", "view", "reshape"):
+                names.append(user)
+    return False
+
+
+def _replaces_a_sum(operand: Value, other: Value, origins: dict[Value, Origin]) -> bool:
+    """Whether the kernel of some sum can write the operand in place of its own result, which nothing else reads."""
+    sums = [x for x, origin in origins.items() if _count(x) == _count(operand) and _is_written_sum(x, origin)]
+    if not sums:
+        return False
+    shared = [x for x in origins if x != operand and (x == other or any(user not in origins for user in x.users()))]
+    for value in shared:
+        if value not in sums:
+            shared += [x for x in origins[value].inputs if x in origins and x not in shared]
+    return any(x not in shared for x in sums)
