@@ -17,6 +17,7 @@ from jax_splitk._config import Config
 from jax_splitk._lowering import route
 from jax_splitk._product.dtypes import BF16, F16, F32
 from jax_splitk._product.labels import Product, avals_of, drop, explicit_sharding, fresh_labels
+from jax_splitk._rewrite.makings import record_makings
 from jax_splitk._rewrite.tracing import Traced, trace
 from jax_splitk._rules.primitive import product_p
 
@@ -38,7 +39,7 @@ def substitute(jaxpr: Any, config: Config) -> Any:
 
 def evaluate(traced: Traced, config: Config) -> Any:
     """Runs a traced call with its dots replaced."""
-    closed = substitute(traced.jaxpr, config)
+    closed = record_makings(substitute(traced.jaxpr, config))
     return traced.finish(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *traced.arrays))
 
 

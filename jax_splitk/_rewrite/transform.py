@@ -13,6 +13,7 @@ from jax_splitk._config import Config, check_config
 from jax_splitk._lowering.route import UNREDUCED
 from jax_splitk._product.labels import avals_of
 from jax_splitk._rewrite import substitute
+from jax_splitk._rewrite.makings import record_makings
 from jax_splitk._rewrite.tracing import trace_call
 from jax_splitk._rules.planning import Plan, makers_in, plan_equation
 from jax_splitk._rules.primitive import product_p
@@ -88,7 +89,8 @@ def report(fun: Callable[..., Any], *, config: Config | None = None) -> Callable
     config = _check(fun, config)
 
     def describe(*args: Any, **kwargs: Any) -> Report:
-        return Report(_entries(substitute.substitute(trace_call(fun, args, kwargs).jaxpr, config).jaxpr))
+        closed = substitute.substitute(trace_call(fun, args, kwargs).jaxpr, config)
+        return Report(_entries(record_makings(closed).jaxpr))
 
     return describe
 
