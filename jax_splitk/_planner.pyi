@@ -9,6 +9,7 @@ from typing import Any
 JAXLIB_VERSION: str  # Whose headers the handlers were built with.
 TYPE_PAIRS: tuple[tuple[str, str, str, str], ...]  # Two operand types, in either order, their accumulator and math.
 UNIT: int
+MAX_RUN_UNITS: int
 MAX_SLICES: int
 MAX_CLUSTER: int
 MAX_BATCH_AXES: int
@@ -45,7 +46,9 @@ class Call:
     ) -> None: ...
 
 class Device:
-    def __init__(self, gpu: bool, multiprocessors: int, shared_bytes: int, hopper: bool, memory_rate: int) -> None: ...
+    def __init__(
+        self, gpu: bool, multiprocessors: int, shared_bytes: int, hopper: bool, memory_rate: int, largest_cluster: int
+    ) -> None: ...
     @property
     def gpu(self) -> bool: ...
     @property
@@ -56,6 +59,8 @@ class Device:
     def hopper(self) -> bool: ...
     @property
     def memory_rate(self) -> int: ...
+    @property
+    def largest_cluster(self) -> int: ...
 
 class Plan:
     kernel: str

@@ -97,8 +97,7 @@ XlaCall Decode(Kind kind, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
       Reject("workspace must be a vector of bytes, not ", static_cast<XLA_FFI_DataType>(type), " of rank ",
              workspace.dimensions().size());
     }
-    decoded.workspace = workspace.untyped_data();
-    decoded.workspace_bytes = workspace.dimensions()[0];
+    decoded.workspace = {workspace.untyped_data(), workspace.dimensions()[0]};
   }
   return decoded;
 }

@@ -1,13 +1,5 @@
-// From XLA's call frame to a Call, for the handlers of both back ends. A handler is
-//
-//   template <Kind kKind>
-//   xla::ffi::Error Handle(Context context, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
-//     return Guarded([&] {
-//       const XlaCall decoded = Decode(kKind, args, rets, attrs);
-//       Run(context, Describe(decoded.call), decoded.workspace, decoded.workspace_bytes);
-//     });
-//   }
-//   XLA_FFI_DEFINE_HANDLER(kGemm, Handle<Kind::kGemm>, BindCall(xla::ffi::Ffi::Bind().Ctx<Context>()));
+// From XLA's call frame to a Call, for the handlers of both back ends. The frame, and every context that is decoded
+// from it, lives only until the handler returns.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +10,7 @@
 #include <utility>
 
 #include "ffi/call/call.h"
+#include "ffi/layout/plan.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace splitk {
@@ -39,8 +32,7 @@ auto BindCall(Binding binding) {
 
 struct XlaCall {
   Call call;
-  void* workspace = nullptr;
-  int64_t workspace_bytes = 0;
+  Workspace workspace;
 };
 
 // Checks what only XLA's form can get wrong, and leaves the rest to Describe. Throws std::invalid_argument.

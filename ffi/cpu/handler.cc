@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
+#include <cstring>
+#include <exception>
 #include <memory>
-#include <utility>
+#include <mutex>
 #include <vector>
 
+#include "ffi/call/overlap.h"
 #include "ffi/call/xla_call.h"
 #include "ffi/cpu/stages.h"
 #include "ffi/planner/planner.h"
@@ -15,64 +19,73 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// Runs a call's stages on XLA's thread pool. No thread ever waits for another, since the pool may be full of callers:
-// workers claim tasks until none is left, and whoever finishes a stage's last task starts the next stage.
-class Execution : public std::enable_shared_from_this<Execution> {
+// A stage's tasks, which any number of threads claim one at a time. A helper that starts after the stage has ended
+// finds none left, and touches nothing but this object.
+class Tasks {
  public:
-  Execution(ffi::ThreadPool pool, std::vector<Stage> stages, ffi::Promise done)
-      : pool_(pool), stages_(std::move(stages)), progress_(stages_.size()), done_(std::move(done)) {}
+  explicit Tasks(const Stage& stage) : stage_(&stage), count_(stage.tasks) {}
 
-  // XLA may free the pool's context once the call is done. It is still alive here, because this thread holds a task
-  // back until it has scheduled the helpers.
-  void Start(size_t stage) {
-    if (stage == stages_.size() || failed_) return Finish();
-    progress_[stage].claimed = 1;
-    const int64_t tasks = stages_[stage].tasks;
-    for (int64_t helpers = tasks > 1 ? std::min(pool_.num_threads(), tasks) - 1 : 0; helpers > 0; --helpers) {
-      pool_.Schedule([self = shared_from_this(), stage] { self->Work(stage, self->progress_[stage].claimed++); });
+  void Work() {
+    int64_t finished = 0;
+    std::exception_ptr error;
+    for (int64_t task = claimed_++; task < count_; task = claimed_++, ++finished) {
+      try {
+        stage_->run(task);
+      } catch (...) {
+        error = std::current_exception();
+      }
     }
-    Work(stage, 0);
+    const std::lock_guard lock(mutex_);
+    if (error) error_ = error;
+    if ((finished_ += finished) == count_) done_.notify_one();
+  }
+
+  void Wait() {
+    std::unique_lock lock(mutex_);
+    done_.wait(lock, [&] { return finished_ == count_; });
+    if (error_) std::rethrow_exception(error_);
   }
 
  private:
-  struct Progress {
-    std::atomic<int64_t> claimed{0}, finished{0};
-  };
-
-  void Work(size_t stage, int64_t task) {
-    const int64_t tasks = stages_[stage].tasks;
-    int64_t finished = 0;
-    for (; task < tasks; task = progress_[stage].claimed++, ++finished) {
-      ffi::Error error = Guarded([&] { stages_[stage].run(task); });
-      if (error.failure() && !failed_.exchange(true)) error_ = std::move(error);
-    }
-    if (finished > 0 && (progress_[stage].finished += finished) == tasks) Start(stage + 1);
-  }
-
-  void Finish() { failed_ ? done_.SetError(error_) : done_.SetAvailable(); }
-
-  ffi::ThreadPool pool_;
-  const std::vector<Stage> stages_;
-  std::vector<Progress> progress_;
-  ffi::Promise done_;
-  std::atomic<bool> failed_{false};
-  ffi::Error error_;
+  const Stage* const stage_;
+  const int64_t count_;
+  std::atomic<int64_t> claimed_ = 0;
+  std::mutex mutex_;
+  std::condition_variable done_;
+  int64_t finished_ = 0;
+  std::exception_ptr error_;
 };
 
+// The pool's handle points into the call frame, so only the handler's own thread uses it, and the handler returns only
+// when all is done. It waits only for tasks that another thread is already running, so a pool full of callers cannot
+// deadlock.
+void RunOnPool(ffi::ThreadPool& pool, const Stage& stage) {
+  const auto tasks = std::make_shared<Tasks>(stage);
+  for (int64_t helpers = stage.tasks > 1 ? std::min(pool.num_threads(), stage.tasks) - 1 : 0; helpers > 0; --helpers) {
+    pool.Schedule([tasks] { tasks->Work(); });
+  }
+  tasks->Work();
+  tasks->Wait();
+}
+
+template <class RunStage>
+void Run(const Call& call, std::optional<Plan> plan, Workspace workspace, RunStage run_stage) {
+  Problem problem = Describe(call);
+  workspace = UsableWorkspace(call, workspace);
+  if (!plan) plan = problem.needs_plan() ? MakePlan(problem, Device{}, workspace.bytes) : Plan{};
+  const Array& out = *call.arrays[kOut];
+  std::vector<char> staged(ResultOverlapsOperand(call) ? BytesOf(out) : 0);
+  if (!staged.empty()) problem.epilogue.out.data = staged.data();
+  for (const Stage& stage : MakeStages(problem, *plan, workspace.data, workspace.bytes)) run_stage(stage);
+  if (!staged.empty()) std::memcpy(out.data, staged.data(), staged.size());
+}
+
 template <Kind kKind>
-ffi::Future Handle(ffi::ThreadPool pool, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
-  ffi::Promise done;
-  ffi::Future future(done);
-  std::shared_ptr<Execution> execution;
-  ffi::Error error = Guarded([&] {
+ffi::Error Handle(ffi::ThreadPool pool, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
+  return Guarded([&] {
     const XlaCall decoded = Decode(kKind, args, rets, attrs);
-    const Problem problem = Describe(decoded.call);
-    const Plan plan = problem.needs_plan() ? MakePlan(problem, Device{}, decoded.workspace_bytes) : Plan{};
-    std::vector<Stage> stages = MakeStages(problem, plan, decoded.workspace, decoded.workspace_bytes);
-    execution = std::make_shared<Execution>(pool, std::move(stages), done);
+    Run(decoded.call, std::nullopt, decoded.workspace, [&](const Stage& stage) { RunOnPool(pool, stage); });
   });
-  error.failure() ? done.SetError(std::move(error)) : execution->Start(0);
-  return future;
 }
 
 template <Kind kKind>
@@ -86,6 +99,12 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 XLA_FFI_Handler* HandlerOf(Kind kind) {
   if (kind == Kind::kGemm) return Entry<Kind::kGemm>;
   return kind == Kind::kPartials ? Entry<Kind::kPartials> : Entry<Kind::kReduce>;
+}
+
+void RunDirectly(const Call& call, const std::optional<Plan>& plan, Workspace workspace) {
+  Run(call, plan, workspace, [](const Stage& stage) {
+    for (int64_t task = 0; task < stage.tasks; ++task) stage.run(task);
+  });
 }
 
 }  // namespace splitk::cpu

@@ -18,11 +18,4 @@ struct Stage {
 // An empty result and a kReduce ignore the plan. Throws std::invalid_argument if the plan cannot run.
 std::vector<Stage> MakeStages(const Problem& problem, const Plan& plan, void* workspace, int64_t workspace_bytes);
 
-// Runs every task on this thread.
-inline void RunInOrder(const std::vector<Stage>& stages) {
-  for (const Stage& stage : stages) {
-    for (int64_t task = 0; task < stage.tasks; ++task) stage.run(task);
-  }
-}
-
 }  // namespace splitk::cpu

@@ -73,7 +73,7 @@ struct WgmmaParams {
   WgmmaSource sources[2];
   DType a_dtype;
   Schedule schedule;
-  ReducerParams reduction buffer;
+  ReducerParams reducer;
   Destination to;
   BatchSteps steps[2];
 };
@@ -93,7 +93,7 @@ struct StagedParams {
   Schedule schedule;
   int common_index;
   Divisor warps_m, warps_n;  // For fma, the threads that share one k.
-  ReducerParams reduction buffer;
+  ReducerParams reducer;
   Destination to;
   BatchSteps steps[2];
 };

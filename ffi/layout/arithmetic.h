@@ -42,6 +42,8 @@ class Divisor {
     return remainder;
   }
 
+  bool operator==(const Divisor&) const = default;
+
  private:
   uint32_t value_ = 1, multiplier_ = 1, shift_ = 0;
 };

@@ -67,12 +67,13 @@ inline int RunsPerSlice(int64_t k, int slices, int run_units) {
 }
 
 // The number of runs in a batch-invariant sum. Up to K = 32768 they fit one portable cluster; beyond, there are enough
-// of them to occupy a GPU with one output tile.
+// of them to occupy a GPU with one output tile, and never more than can be slices.
 inline int InvariantRuns(int64_t k) {
   const int64_t units = CeilDiv(k, kUnit);
   if (units <= 4 * kMaxRunUnits) return static_cast<int>(std::clamp<int64_t>(units / 8, 1, 4));
   if (units <= 8 * kMaxRunUnits) return 8;
-  return static_cast<int>(std::max(std::min<int64_t>(units / 16, 128), CeilDiv(units, kMaxRunUnits)));
+  const int64_t bounded = std::min<int64_t>(CeilDiv(units, kMaxRunUnits), kMaxSlices);
+  return static_cast<int>(std::max(std::min<int64_t>(units / 16, 128), bounded));
 }
 
 }  // namespace splitk

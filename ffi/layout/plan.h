@@ -10,9 +10,18 @@ namespace splitk {
 struct Device {
   bool gpu = false;
   int multiprocessors = 0;
-  int shared_bytes = 0;  // The most that one block may ask for.
-  bool hopper = false;   // The sm_90a code is what runs: wgmma, bulk copies, clusters and dependent launch.
-  int memory_rate = 0;   // GB/s at its peak, to the nearest 100.
+  int shared_bytes = 0;     // The most that one block may ask for.
+  bool hopper = false;      // The sm_90a code is what runs: wgmma, bulk copies, clusters and dependent launch.
+  int memory_rate = 0;      // GB/s at its peak, to the nearest 100.
+  int largest_cluster = 1;  // The most blocks that one cluster can have. A MIG slice has room for fewer.
+
+  bool operator==(const Device&) const = default;
+};
+
+// Scratch memory for one call. It arrives uninitialised.
+struct Workspace {
+  void* data = nullptr;
+  int64_t bytes = 0;
 };
 
 enum class Kernel : uint8_t { kCpu, kWgmma, kMma, kFma, kGemv };
@@ -48,8 +57,8 @@ struct Plan {
   int warp_rows = 0, warp_cols = 0;  // The compiled tile.
   int k_warps = 1;                   // Warps that share a part of the tile and take turns along K.
   int stage_k = 0, stages = 0;       // The ring in shared memory.
-  bool multicast = false;            // Two blocks, one above the other, share their loads of B.
-  bool tma = false;                  // Hopper's, which fills the ring wherever it can.
+  bool multicast = false;            // Two blocks, one above the other, each load half of B into both.
+  bool tma = false;                  // TMA fills the ring wherever it can, and cp.async the rest.
   double microseconds = 0;           // The cost model's estimate.
 };
 

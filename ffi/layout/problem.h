@@ -24,6 +24,8 @@ struct Matrix {
   int64_t row_stride = 0, col_stride = 0;
   DType dtype = DType::kF32;
   bool present = false;
+
+  bool operator==(const Matrix&) const = default;
 };
 
 enum Role { kA, kB, kOut, kAlpha, kBeta, kC, kBias, kRoles };
@@ -42,6 +44,8 @@ struct Batch {
     for (int axis = 0; axis < rank; ++axis) offset += size[axis].Pop(entry) * stride[role][axis];
     return offset;
   }
+
+  bool operator==(const Batch&) const = default;
 };
 
 // out = activation(alpha * sum + beta * c + bias). Every matrix here is [m, n]; alpha and beta are the matrix where
@@ -52,6 +56,8 @@ struct Epilogue {
   Activation activation = Activation::kNone;
   double alpha_value = 1, beta_value = 1;
   Matrix alpha, beta, c, bias;
+
+  bool operator==(const Epilogue&) const = default;
 };
 
 struct Options {
@@ -59,6 +65,8 @@ struct Options {
   Reduction reduction = Reduction::kAuto;
   Swizzle swizzle = Swizzle::kAuto;
   bool batch_invariant = false;
+
+  bool operator==(const Options&) const = default;
 };
 
 // For kGemm and kPartials, `a` is [m, k] and `b` is [n, k], and each has a stride of at most 1 along one of its two
@@ -92,6 +100,8 @@ struct Problem {
 
   // One dense copy of the result, in the accumulator's type.
   int64_t sum_bytes() const { return entries * m * n * SizeOf(accumulator()); }
+
+  bool operator==(const Problem&) const = default;
 };
 
 // The same call as out^T = b * a^T. No data moves.

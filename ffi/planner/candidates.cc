@@ -81,7 +81,7 @@ class Lister {
       const bool too_few_threads = tile.math == Math::kTf32 && tile.cols > 64 * warpgroups;  // To rewrite B.
       if (Rereads(plan) || too_few_threads) continue;
       ListSplits(plan);
-      plan.multicast = tile.multicasts() && p_.m > plan.tile_rows && !plan.mirror;
+      plan.multicast = tile.multicasts() && device_.largest_cluster > 1 && p_.m > plan.tile_rows && !plan.mirror;
       if (plan.multicast) ListSplits(plan);
     }
   }
@@ -163,7 +163,7 @@ class Lister {
   }
 
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
-    if (cluster > 1 && (!device_.hopper || cluster > kMaxCluster || plan.kernel == Kernel::kFma || plan.multicast))
+    if (cluster > 1 && (cluster > device_.largest_cluster || plan.kernel == Kernel::kFma || plan.multicast))
       return false;
     if (cluster * groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
     if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
@@ -267,6 +267,9 @@ class Lister {
   const Options& options = problem.options;
   if (options.reduction == Reduction::kCluster && !device.hopper) {
     Reject("reduction=\"cluster\" needs a Hopper GPU (H100 or H200); use \"auto\" or \"workspace\"");
+  }
+  if (options.reduction == Reduction::kCluster && options.slices > device.largest_cluster) {
+    Reject("slices is ", options.slices, ", and a cluster on this GPU holds at most ", device.largest_cluster);
   }
   const int64_t needed = std::max(options.slices, 1) * WorkspaceBytesPerGroup(problem);
   if (problem.kind == Kind::kGemm && needed > workspace_bytes) {

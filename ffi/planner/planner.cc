@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstring>
 
+#include "ffi/layout/partition.h"
 #include "ffi/layout/reject.h"
 #include "ffi/planner/candidates.h"
 #include "ffi/planner/cpu.h"
@@ -17,10 +19,12 @@ struct NamedDevice {
 
 constexpr NamedDevice kDevices[] = {
     {"cpu", {}},
-    {"H100", {true, 132, 227 * 1024, true, 3400}},
-    {"H100 PCIe", {true, 114, 227 * 1024, true, 2000}},
-    {"H200", {true, 132, 227 * 1024, true, 4800}},
+    {"H100", {true, 132, 227 * 1024, true, 3400, kMaxCluster}},
+    {"H100 PCIe", {true, 114, 227 * 1024, true, 2000, kMaxCluster}},
+    {"H100 NVL", {true, 132, 227 * 1024, true, 3900, kMaxCluster}},
+    {"H200", {true, 132, 227 * 1024, true, 4800, kMaxCluster}},
     {"A100", {true, 108, 163 * 1024, false, 2000}},
+    {"GH200", {true, 132, 227 * 1024, true, 4000, kMaxCluster}},
     {"A10", {true, 72, 99 * 1024, false, 600}},
     {"L4", {true, 58, 99 * 1024, false, 300}},
     {"L40S", {true, 142, 99 * 1024, false, 900}},
@@ -29,19 +33,28 @@ constexpr NamedDevice kDevices[] = {
     {"B200", {true, 148, 227 * 1024, false, 7700}},
 };
 
+// In lower case, with a space before and after each.
+std::string Words(const std::string& name) {
+  std::string words = " ";
+  for (unsigned char letter : name) words += std::isalnum(letter) ? std::tolower(letter) : ' ';
+  return words + ' ';
+}
+
 bool Faster(const Plan& x, const Plan& y) { return x.microseconds < y.microseconds; }
 
 }  // namespace
 
+// The longest known name among the words: "NVIDIA H100 PCIe" is not an "H100", nor "NVIDIA A100-SXM4-80GB" an "A10".
 Device DeviceNamed(const std::string& name) {
-  const auto same_letter = [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); };
+  const NamedDevice* best = nullptr;
   std::string known;
   for (const NamedDevice& entry : kDevices) {
-    const std::string candidate = entry.name;
-    if (std::equal(name.begin(), name.end(), candidate.begin(), candidate.end(), same_letter)) return entry.device;
-    known += (known.empty() ? "" : ", ") + candidate;
+    const bool longer = !best || std::strlen(entry.name) > std::strlen(best->name);
+    if (longer && Words(name).find(Words(entry.name)) != std::string::npos) best = &entry;
+    known += (known.empty() ? "" : ", ") + std::string(entry.name);
   }
-  Reject("unknown device \"", name, "\"; the known names are ", known);
+  if (!best) Reject("unknown device \"", name, "\"; the known names are ", known);
+  return best->device;
 }
 
 std::vector<Plan> Candidates(const Problem& problem, const Device& device, int64_t workspace_bytes) {

@@ -9,7 +9,8 @@
 
 namespace splitk {
 
-// A described device such as "H100" or "cpu". Throws std::invalid_argument, listing the known names, for any other.
+// A described device such as "H100" or "cpu", or JAX's device_kind for one. Throws std::invalid_argument, listing the
+// known names, for any other.
 Device DeviceNamed(const std::string& name);
 
 // Every plan that honours the problem's options and needs at most `workspace_bytes`. The problem is a kGemm or a

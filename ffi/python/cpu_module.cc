@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "ffi/cpu/handler.h"
-#include "ffi/cpu/stages.h"
 #include "ffi/layout/reject.h"
 #include "ffi/python/handlers.h"
 
@@ -15,14 +14,13 @@ namespace splitk {
 namespace {
 
 void Launch(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t workspace_bytes) {
-  const Problem problem = Describe(call);
   for (const std::optional<Array>& array : call.arrays) {
     if (!array || std::count(array->shape.begin(), array->shape.end(), 0) > 0) continue;
     if (!array->data || reinterpret_cast<uintptr_t>(array->data) % SizeOf(array->dtype) != 0) {
       Reject("the address of a ", NameOf(array->dtype), " array, ", array->data, ", is null or misaligned");
     }
   }
-  cpu::RunInOrder(cpu::MakeStages(problem, plan.value_or(Plan{}), reinterpret_cast<void*>(workspace), workspace_bytes));
+  cpu::RunDirectly(call, plan, {reinterpret_cast<void*>(workspace), workspace_bytes});
 }
 
 }  // namespace

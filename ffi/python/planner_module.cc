@@ -97,13 +97,14 @@ void BindCallClasses(nb::module_& module) {
 
 void BindPlanClasses(nb::module_& module) {
   nb::class_<Device>(module, "Device")
-      .def(nb::init<bool, int, int, bool, int>(), "gpu"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper"_a,
-           "memory_rate"_a)
+      .def(nb::init<bool, int, int, bool, int, int>(), "gpu"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper"_a,
+           "memory_rate"_a, "largest_cluster"_a)
       .def_ro("gpu", &Device::gpu)
       .def_ro("multiprocessors", &Device::multiprocessors)
       .def_ro("shared_bytes", &Device::shared_bytes)
       .def_ro("hopper", &Device::hopper)
       .def_ro("memory_rate", &Device::memory_rate)
+      .def_ro("largest_cluster", &Device::largest_cluster)
       .def("__repr__", Repr);
 
   nb::class_<Plan>(module, "Plan")
@@ -194,6 +195,7 @@ void Bind(nb::module_& module) {
   module.attr("TYPE_PAIRS") = nb::tuple(pairs);
   module.attr("JAXLIB_VERSION") = SPLITK_JAXLIB_VERSION;
   module.attr("UNIT") = kUnit;
+  module.attr("MAX_RUN_UNITS") = kMaxRunUnits;
   module.attr("MAX_SLICES") = kMaxSlices;
   module.attr("MAX_CLUSTER") = kMaxCluster;
   module.attr("MAX_BATCH_AXES") = kMaxBatchAxes;

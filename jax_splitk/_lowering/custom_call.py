@@ -52,6 +52,8 @@ def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, 
         beta=np.float64(constants.get("beta", 1)),
         **options,
     )
+    if not _may_overlap(call, out):
+        out = lax.optimization_barrier(out)
 
     written = views["out"].labels
     out = lax.reshape(out, [sizes[label] for label in written])
@@ -68,6 +70,18 @@ def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Dev
     }
     workspace_bytes = call.workspace_bytes if call.product.kind == "gemm" else 0
     return _planner.plan(_planner.Call(call.product.kind, **arrays, **_options(call)), device, workspace_bytes)
+
+
+def _may_overlap(call: Call, out: jax.Array) -> bool:
+    """Whether XLA may fuse the call with an update in place, which can put the result over an operand.
+
+    The GPU's handler then writes it to the workspace first. That takes room, and options that can do without it.
+    """
+    config = call.product.config
+    if call.product.kind != "gemm" or config.slices is not None or config.reduction != "auto":
+        return False
+    spare = call.workspace_bytes - out.size * out.itemsize
+    return isinstance(spare, int) and spare >= 0
 
 
 def _operand_types(call: Call, operands: Mapping[str, Shaped], constants: Mapping[str, float]) -> dict[str, np.dtype]:

@@ -28,11 +28,10 @@ ACTIVATIONS = {
 }
 # Operand types, and whether f32 is at highest precision.
 TYPES = [
-    *[(t, t, False) for t in (F16, BF16, F32, F64, I8)],
-    (F32, F32, True),
-    *[(a, b, highest) for a, b in ((BF16, F32), (F32, BF16)) for highest in (False, True)],
-    *[(*pair, False) for a in (F16, BF16) for b in (I8, E4M3, E5M2) for pair in ((a, b), (b, a))],
-    *[(a, b, False) for a in (E4M3, E5M2) for b in (E4M3, E5M2)],
+    (a, b, highest)
+    for x, y, _, math in _planner.TYPE_PAIRS
+    for a, b in dict.fromkeys([(x, y), (y, x)])
+    for highest in (False, True)[: 1 + (math == "tf32")]
 ]
 M, N, K, SLICE, FIRST_BATCH = range(5)
 WORKSPACE_LIMIT = 1 << 27
@@ -58,12 +57,16 @@ def device_of(back_end):
     return cuda().device(0) if back_end == "cuda" else _planner.device_named(back_end)
 
 
+def module_of(back_end):
+    return cuda() if back_end == "cuda" else _cpu
+
+
 def dtype_of(name):
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def accumulator_of(a, b):
-    return F64 if a == F64 else I32 if a == b == I8 else F32
+    return next(accumulator for x, y, accumulator, _ in _planner.TYPE_PAIRS if {x, y} == {a, b})
 
 
 class Memory:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from direct import BACK_ENDS, BF16, F16, F32, Product, dtype_of, one_of_each
+from direct import BACK_ENDS, BF16, F16, F32, Product, dtype_of, module_of, one_of_each
 
 pytestmark = pytest.mark.parametrize("back_end", BACK_ENDS)
 
@@ -63,3 +63,11 @@ def test_unaligned_shapes(back_end):
 @pytest.mark.parametrize("reduction", ["auto", "workspace"])
 def test_an_empty_sum_is_written(back_end, reduction):
     assert_always(ones(back_end, 4, 8, 0, reduction=reduction), 0)
+
+
+def test_a_workspace_over_an_operand_is_left_alone(back_end):
+    product = ones(back_end, 8, 8, 2**18)
+    assert product.candidates()[0].workspace
+    module_of(back_end).launch(product.call, None, product.memory["b"].address, product.b.nbytes)
+    np.testing.assert_array_equal(product.memory["out"].read(), 2**18)
+    np.testing.assert_array_equal(product.memory["b"].read(), product.b)

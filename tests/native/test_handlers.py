@@ -1,6 +1,10 @@
 """The handlers through a bare ffi_call, on the default device: a malformed call is an error that names its cause."""
 
+import os
 import re
+import subprocess
+import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -54,6 +58,25 @@ def test_more_callers_than_threads_all_finish():
     with ThreadPoolExecutor(16) as pool:
         for result in pool.map(lambda _: np.asarray(several(A, B)), range(64)):
             np.testing.assert_array_equal(result, expected)
+
+
+def test_products_beside_other_work_on_a_large_pool():
+    """A second stage that is started by a helper thread must not use the call frame, which XLA may have freed."""
+    code = """
+        import jax, jax.numpy as jnp, jax_splitk as sk
+
+        def work(xs, small):
+            products = [sk.matmul(x.T, x, config=sk.Config(slices=4)) for x in xs]
+            return products, [jnp.sort((small + i) @ small) for i in range(8)]
+
+        work, xs, small = jax.jit(work), [jnp.ones((4096, 150))] * 4, jnp.ones((24, 24))
+        print(all((y == 4096).all() for _ in range(150) for y in work(xs, small)[0]))
+    """
+    environment = os.environ | {"NPROC": "8", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.strip()) == (0, "True"), done.stderr
 
 
 PARTIALS = {"kind": "partials", "axes": [M, K, K, N, SLICE, M, N]}

@@ -2,8 +2,10 @@
 
 import math
 
+import jax
 import pytest
 
+import jax_splitk as sk
 from bench.problems import call_of, random_shapes, workspace_bytes_of
 from bench.shapes import Shape, read_shapes
 from jax_splitk import _planner
@@ -72,3 +74,38 @@ def test_a_long_k_is_spread_over_the_chip():
 def test_impossible_options_say_why(device, options, workspace, message):
     with pytest.raises(ValueError, match=message):
         _planner.plan(call(16, 16, 8192, **options), _planner.device_named(device), workspace)
+
+
+@pytest.mark.parametrize("largest", [1, 4, 8])
+def test_clusters_fit_a_partitioned_gpu(largest):
+    device = _planner.Device(True, 16, H100.shared_bytes, True, 400, largest)
+    for options in ({}, {"slices": 16}, {"batch_invariant": True}):
+        plans = _planner.candidates(call(256, 256, 32768, **options), device, 1 << 26)
+        assert max(plan.cluster * (1 + plan.multicast) for plan in plans) <= largest
+    with pytest.raises(ValueError, match=f"holds at most {largest}"):
+        _planner.plan(call(16, 16, 8192, slices=16, reduction=1), device, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA GeForce RTX 4090", "rtx 4090"),
+    ],
+)
+def test_a_device_kind_names_its_model(kind, name):
+    assert repr(_planner.device_named(kind)) == repr(_planner.device_named(name))
+    with pytest.raises(ValueError, match="unknown device"):
+        _planner.device_named(kind.split()[0] + " A1000")
+
+
+@pytest.mark.parametrize("k", [2**15 + 1, 65536, 500_000, 2_162_689, 2**25, 3 * 10**8])
+@pytest.mark.parametrize("m", [8, 32, 256, 600])
+def test_invariant_mode_fills_the_gpu_on_a_long_k(m, k):
+    a, b = jax.ShapeDtypeStruct((m, k), "bfloat16"), jax.ShapeDtypeStruct((k, m), "bfloat16")
+    plan = sk.plan(a, b, config=sk.Config(batch_invariant=True), device="H100")
+    assert math.ceil(m / plan.tile[0]) * math.ceil(m / plan.tile[1]) * plan.slices >= min(64, k // 1024), plan

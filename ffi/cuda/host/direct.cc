@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ffi/cuda/host/launch.h"
+#include "ffi/cuda/host/handler.h"
 #include "ffi/cuda/host/runtime.h"
 
 namespace splitk {
@@ -16,11 +16,6 @@ struct Owned {
     if (handle) kDestroy(handle);
   }
 };
-
-void Enqueue(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t bytes,
-             cudaStream_t stream) {
-  Launch(Describe(call), plan ? &*plan : nullptr, {reinterpret_cast<void*>(workspace), bytes}, stream);
-}
 
 }  // namespace
 
@@ -39,7 +34,7 @@ void DeviceBuffer::Download(uintptr_t host) const {
 void DeviceBuffer::Fill(int byte) { Check(cudaMemset(data_, byte, bytes_), "filling a buffer"); }
 
 void LaunchAndWait(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t workspace_bytes) {
-  Enqueue(call, plan, workspace, workspace_bytes, nullptr);
+  Enqueue(call, plan, {reinterpret_cast<void*>(workspace), workspace_bytes}, nullptr);
   Check(cudaStreamSynchronize(nullptr), "running a kernel");
 }
 
@@ -51,7 +46,8 @@ double TimeMicroseconds(const std::vector<Call>& calls, const std::optional<Plan
   Check(cudaStreamCreate(&stream.handle), "creating a stream");
   Check(cudaStreamBeginCapture(stream.handle, cudaStreamCaptureModeRelaxed), "recording a graph");
   try {
-    for (const Call& call : calls) Enqueue(call, plan, workspace, workspace_bytes, stream.handle);
+    for (const Call& call : calls)
+      Enqueue(call, plan, {reinterpret_cast<void*>(workspace), workspace_bytes}, stream.handle);
   } catch (...) {
     cudaStreamEndCapture(stream.handle, &graph.handle);
     throw;

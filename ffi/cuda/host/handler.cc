@@ -1,18 +1,33 @@
 #include "ffi/cuda/host/handler.h"
 
+#include "ffi/call/overlap.h"
 #include "ffi/call/xla_call.h"
 #include "ffi/cuda/host/launch.h"
+#include "ffi/cuda/host/runtime.h"
+#include "ffi/layout/reject.h"
+#include "ffi/planner/memo.h"
 
 namespace splitk {
 namespace {
 
 namespace ffi = xla::ffi;
 
+// Takes room for the result off the end of the workspace.
+void* TakeRoom(Workspace& workspace, int64_t bytes) {
+  if (workspace.bytes < bytes) {
+    Reject("the result shares memory with an operand, and the workspace (", workspace.bytes,
+           " bytes) has no room for a copy of it (", bytes,
+           " bytes). Export the program again with this release, or pass the result through lax.optimization_barrier");
+  }
+  workspace.bytes = (workspace.bytes - bytes) / 16 * 16;
+  return static_cast<char*>(workspace.data) + workspace.bytes;
+}
+
 template <Kind kKind>
 ffi::Error Handle(cudaStream_t stream, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   return Guarded([&] {
     const XlaCall decoded = Decode(kKind, args, rets, attrs);
-    Launch(Describe(decoded.call), nullptr, {decoded.workspace, decoded.workspace_bytes}, stream);
+    Enqueue(decoded.call, std::nullopt, decoded.workspace, stream);
   });
 }
 
@@ -25,6 +40,22 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 }
 
 }  // namespace
+
+void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream) {
+  Problem problem = Describe(call);
+  if (problem.empty()) return;
+  workspace = UsableWorkspace(call, workspace);
+  const Array& out = *call.arrays[kOut];
+  void*& written = problem.epilogue.out.data;
+  if (ResultOverlapsOperand(call)) written = TakeRoom(workspace, BytesOf(out));
+
+  const Device device = CurrentDevice();
+  const auto choose = [&] { return problem.needs_plan() ? RememberedPlan(problem, device, workspace.bytes) : Plan{}; };
+  Launch(problem, plan ? *plan : choose(), device, workspace, stream);
+  if (written != out.data) {
+    Check(cudaMemcpyAsync(out.data, written, BytesOf(out), cudaMemcpyDeviceToDevice, stream), "copying the result");
+  }
+}
 
 XLA_FFI_Handler* CudaHandlerOf(Kind kind) {
   if (kind == Kind::kGemm) return Entry<Kind::kGemm>;

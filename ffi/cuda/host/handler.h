@@ -1,11 +1,19 @@
-// XLA's way in to the GPU back end.
+// The GPU's entry points.
 #pragma once
 
-#include "ffi/layout/problem.h"
+#include <cuda_runtime.h>
+
+#include <optional>
+
+#include "ffi/call/call.h"
+#include "ffi/layout/plan.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace splitk {
 
 XLA_FFI_Handler* CudaHandlerOf(Kind kind);
+
+// Checks a call and puts it on a stream of the current device, with the planner's choice unless `plan` is given.
+void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream);
 
 }  // namespace splitk

@@ -7,7 +7,6 @@
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/params.h"
 #include "ffi/layout/reject.h"
-#include "ffi/planner/memo.h"
 
 namespace splitk {
 namespace {
@@ -192,11 +191,8 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
 
 }  // namespace
 
-void Launch(const Problem& problem, const Plan* given, Workspace workspace, cudaStream_t stream) {
-  if (problem.empty()) return;
-  const Device device = CurrentDevice();
+void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream) {
   if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
-  const Plan plan = given ? *given : RememberedPlan(problem, device, workspace.bytes);
   if (plan.workspace_bytes > workspace.bytes) {
     Reject("the plan needs a workspace of ", plan.workspace_bytes, " bytes, got ", workspace.bytes);
   }

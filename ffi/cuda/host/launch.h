@@ -3,18 +3,11 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdint>
-
 #include "ffi/layout/plan.h"
 
 namespace splitk {
 
-struct Workspace {
-  void* data = nullptr;
-  int64_t bytes = 0;
-};
-
-// Runs any problem on the current device, with the planner's choice unless `plan` is given.
-void Launch(const Problem& problem, const Plan* plan, Workspace workspace, cudaStream_t stream);
+// Runs a problem that is not empty on the current device. A kReduce ignores the plan.
+void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream);
 
 }  // namespace splitk

@@ -31,14 +31,18 @@ class BlockReducer {
   // By every thread, after the block's first barrier.
   SPLITK_DEVICE void Announce() const {
     if (clustered() && !p_.overlaps) ptx::ClusterArrive();
-    ptx::LaunchDependents();
+    // Only our reduce kernel is known to wait for this grid before it reads. Another follower must not start early.
+    if (to_.workspace) ptx::LaunchDependents();
   }
 
   // By every thread, after the main loop.
   SPLITK_DEVICE void Open() const {
     if (p_.overlaps) {
       __syncthreads();
-      if (clustered()) ptx::ClusterArrive();
+      if (clustered()) {
+        ptx::ReleaseToCluster();
+        ptx::ClusterArrive();
+      }
     }
     if (clustered()) ptx::ClusterWait();
   }
@@ -114,7 +118,7 @@ class BlockReducer {
         const int offset = Keep(slot(index) + Lane() * sizeof(Quad<Acc>)), terms = Keep(sources());
         const uint32_t remote = Keep(clustered() && index == first ? barrier() : 0);
         if (early && index == first) ptx::SyncBlock();
-        if (remote) ptx::Wait(remote, 0);
+        if (remote) ptx::WaitForCluster(remote, 0);
         return AddInOrder<4>(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), 32, terms);
       };
       if (to_.workspace) {

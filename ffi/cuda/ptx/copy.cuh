@@ -68,7 +68,7 @@ SPLITK_DEVICE void CopyBox(uint32_t to, const void* map, int x, int y, int z, in
 }
 
 // Stores 16 bytes in block `rank` of the cluster and, unless that is this block, counts them on its barrier. Both
-// addresses are given as this block's own.
+// addresses are given as this block's own. The count is a release at cluster scope.
 SPLITK_DEVICE void StoreInCluster(uint32_t to, uint32_t barrier, uint32_t rank, uint32_t own_rank, uint4 value) {
   SPLITK_HOPPER_ASM(
       "{ .reg .pred here; .reg .b32 to, barrier; setp.eq.u32 here, %2, %3;"

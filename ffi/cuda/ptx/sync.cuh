@@ -2,6 +2,8 @@
 // there.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <cstdint>
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -43,6 +45,16 @@ SPLITK_DEVICE void Arrive(uint32_t barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
+// Orders this thread's accesses to its block's shared memory before a later relaxed arrival that the cluster sees. A
+// full release would wait for global memory too.
+SPLITK_DEVICE void ReleaseToCluster() {
+#if CUDART_VERSION >= 12080
+  SPLITK_HOPPER_ASM("fence.release.sync_restrict::shared::cta.cluster;" :: : "memory");
+#else
+  SPLITK_HOPPER_ASM("fence.acq_rel.cluster;" :: : "memory");
+#endif
+}
+
 // At the barrier in the same place in block `rank` of the cluster.
 SPLITK_DEVICE void ArriveAtRank(uint32_t barrier, uint32_t rank) {
   SPLITK_HOPPER_ASM("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
@@ -80,6 +92,14 @@ SPLITK_DEVICE void Wait(uint32_t barrier, int parity) {
 #endif
 }
 
+// The same for a barrier that other blocks complete, whose stores this thread then reads.
+SPLITK_DEVICE void WaitForCluster(uint32_t barrier, int parity) {
+  SPLITK_HOPPER_ASM(
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+      "  @!done bra AGAIN; }" : : "r"(barrier),
+      "r"(parity) : "memory");
+}
+
 // __syncthreads for warps that reach it at different places in the code.
 SPLITK_DEVICE void SyncBlock() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
@@ -96,6 +116,7 @@ SPLITK_DEVICE uint32_t ClusterRank() {
   return rank;
 }
 
+// The arrival is relaxed, so a fence says what it publishes. The wait acquires.
 SPLITK_DEVICE void ClusterArrive() { SPLITK_HOPPER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory"); }
 SPLITK_DEVICE void ClusterWait() { SPLITK_HOPPER_ASM("barrier.cluster.wait;" :: : "memory"); }
 
