@@ -5,7 +5,8 @@ from jax_splitk._dots import dot_general, einsum, matmul
 from jax_splitk._gemm import gemm, partials, reduce
 from jax_splitk._lowering.custom_call import export_safety_checks
 from jax_splitk._plan import plan
-from jax_splitk._rewrite.transform import Report, ReportEntry, report, rewrite
+from jax_splitk._rewrite.entries import Report, ReportEntry
+from jax_splitk._rewrite.transform import report, rewrite
 from jax_splitk._rules import (
     derivatives,  # noqa: F401 (they register the primitive's rules)
     lowering,  # noqa: F401 (they register the primitive's rules)

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_splitk._config import Config, check_config
 from jax_splitk._jit import call_inlined
 from jax_splitk._product.labels import DimensionNumbers
-from jax_splitk._rewrite import substitute
+from jax_splitk._rewrite.rewriter import rewriter_for
 from jax_splitk._rewrite.tracing import trace
 
 OutSharding = NamedSharding | PartitionSpec | None
@@ -111,5 +111,5 @@ def _call(
 
 
 def _replaced(*operands: Any, function: Callable[..., jax.Array], config: Config, **keywords: Any) -> jax.Array:
-    result: jax.Array = substitute.evaluate(trace(functools.partial(function, **keywords), *operands), config)
+    result: jax.Array = rewriter_for(config).evaluate(trace(functools.partial(function, **keywords), *operands))
     return result

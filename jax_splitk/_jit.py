@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
+from jax_splitk._rules.experimental import register_sparse_rules
+
 source_info_util.register_exclusion(__file__.removesuffix("_jit.py"))  # Errors and reports point at the caller's line.
 
 # Before jax 0.11 there is no choice of when to inline, and True means while tracing.
@@ -23,6 +25,7 @@ def call_inlined(
     function: Callable[..., jax.Array], operands: tuple[Any, ...], options: Mapping[str, Any]
 ) -> jax.Array:
     """`function(*operands, **options)`. The options are static, with lists turned into tuples."""
+    register_sparse_rules()
     # An array that is given twice is passed once, so that even an eager call can tell.
     distinct = {id(x): x.__jax_array__() if _is_wrapper(x) else x for x in operands}
     order = tuple(map(list(distinct).index, map(id, operands)))

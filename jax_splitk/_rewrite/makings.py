@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jax_splitk._lowering.route import may_fall_back
 from jax_splitk._product.labels import avals_of
 from jax_splitk._product.origins import with_makings
+from jax_splitk._rewrite.foreign import is_jaxprs
 from jax_splitk._rules.jaxpr_values import Scope, open_jaxpr
 from jax_splitk._rules.primitive import product_p
 
@@ -55,7 +56,7 @@ def _changed_params(eqn: JaxprEqn, scope: Scope) -> tuple[tuple[str, Any], ...]:
 def _in_param(value: Any, eqn: JaxprEqn, scope: Scope) -> Any:
     if isinstance(value, Jaxpr | ClosedJaxpr) and _holds_a_choice(open_jaxpr(value)):
         return _in_jaxpr(value, scope.inner(eqn, open_jaxpr(value)))
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and is_jaxprs(value):
         items = [_in_param(item, eqn, scope) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return getattr(type(value), "_make", tuple)(items)

@@ -1,51 +1,70 @@
-"""Puts the primitive in place of each `dot_general` of a jaxpr, and of the jaxprs inside it.
-
-Equations are swapped one for one, with the same types, so nothing is traced again and no other primitive needs a rule.
-"""
+"""Turns the `dot_general` equations of one jaxpr into the primitive's, with the same types."""
 
 import collections
-import weakref
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._config import Config
-from jax_splitk._lowering import route
 from jax_splitk._product.dtypes import BF16, F16, F32
 from jax_splitk._product.labels import Product, avals_of, drop, explicit_sharding, fresh_labels
-from jax_splitk._rewrite.makings import record_makings
-from jax_splitk._rewrite.tracing import Traced, trace
-from jax_splitk._rules.primitive import product_p
-
-# Their jaxprs are not lowered as ordinary XLA programs, or only stand for something else.
-OPAQUE = frozenset({"pallas_call", "core_map", "mpmd_map", "custom_partitioning", "composite"})
-
-# JAX caches compilations by the identity of a jaxpr, so the same one must come back each time. None means unchanged.
-_results: weakref.WeakKeyDictionary[Any, dict[Config, Any]] = weakref.WeakKeyDictionary()
+from jax_splitk._rules.primitive import product_p, show_to_checkify
 
 
-def substitute(jaxpr: Any, config: Config) -> Any:
-    """Takes and returns a `Jaxpr` or a `ClosedJaxpr`."""
-    known = _results.setdefault(jaxpr, {})
-    if config not in known:
-        result = _substitute(jaxpr, config)
-        known[config] = None if result is jaxpr else result
-    return known[config] or jaxpr
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """What becomes of one dot.
+
+    Attributes:
+        eqn: The primitive's equation.
+        folded: The later equations that it takes over: transposes and roundings of the result, each of which would be
+            one more kernel after a custom call.
+    """
+
+    eqn: JaxprEqn
+    folded: tuple[JaxprEqn, ...]
 
 
-def evaluate(traced: Traced, config: Config) -> Any:
-    """Runs a traced call with its dots replaced."""
-    closed = record_makings(substitute(traced.jaxpr, config))
-    return traced.finish(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *traced.arrays))
+def moves_in(jaxpr: Jaxpr, config: Config) -> dict[JaxprEqn, Move]:
+    """For each of the jaxpr's own dots that the primitive can stand for."""
+    users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)  # None stands for the jaxpr's results.
+    for user, atoms in [*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)]:
+        for atom in atoms:
+            if isinstance(atom, Var):
+                users[atom].append(user)
+    dots = (eqn for eqn in jaxpr.eqns if eqn.primitive is lax.dot_general_p)
+    return {dot: _move(dot, config, users) for dot in dots if not is_unreduced(*avals_of(*dot.invars, *dot.outvars))}
+
+
+def apply(eqns: Iterable[JaxprEqn], moves: Mapping[JaxprEqn, Move]) -> list[JaxprEqn]:
+    folded = {eqn for move in moves.values() for eqn in move.folded}
+    result = []
+    for eqn in eqns:
+        if eqn in moves:
+            result += [moves[eqn].eqn, *_for_checkify(moves[eqn].eqn)]
+        elif eqn not in folded:
+            result.append(eqn)
+    return result
 
 
 def is_unreduced(*avals: Any) -> bool:
     """Whether a sharding leaves a sum across devices pending, which only XLA's dot knows how to do."""
     return any(x.sharding.spec.unreduced or x.sharding.spec.reduced or x.mat.unreduced or x.mat.reduced for x in avals)
+
+
+def _move(dot: JaxprEqn, config: Config, users: Mapping[Var, Sequence[JaxprEqn | None]]) -> Move:
+    product, (result,), folded = _product_of(dot, config), dot.outvars, []
+    while len(users[result]) == 1 and (user := users[result][0]) is not None and user.ctx == dot.ctx:
+        longer = _followed_by(product, user)
+        if longer is None:
+            break
+        folded.append(user)
+        product, (result,) = longer, user.outvars
+    return Move(dot.replace(primitive=product_p, params={"product": product}, outvars=[result]), tuple(folded))
 
 
 def _product_of(dot: JaxprEqn, config: Config) -> Product:
@@ -69,48 +88,6 @@ def _product_of(dot: JaxprEqn, config: Config) -> Product:
     )
 
 
-def _substitute(jaxpr: Any, config: Config) -> Any:
-    inner = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
-    if inner is not jaxpr:  # Before jax 0.11, a closed jaxpr wraps an open one.
-        result = substitute(inner, config)
-        return jaxpr if result is inner else jaxpr.replace(jaxpr=result)
-
-    users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
-    for user, atoms in [*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)]:
-        for atom in atoms:
-            if isinstance(atom, Var):
-                users[atom].append(user)
-
-    eqns: list[JaxprEqn] = []
-    folded: set[JaxprEqn] = set()
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is lax.dot_general_p:
-            eqns.append(_replace_dot(eqn, config, users, folded))
-        elif eqn not in folded:
-            eqns.append(_replace_inside(eqn, config))
-    return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
-
-
-def _replace_dot(
-    dot: JaxprEqn, config: Config, users: dict[Var, list[JaxprEqn | None]], folded: set[JaxprEqn]
-) -> JaxprEqn:
-    """Also takes over a transpose or a rounding of the result, which would be one more kernel after a custom call."""
-    product, avals = _product_of(dot, config), avals_of(*dot.invars)
-    (result,) = dot.outvars
-    if is_unreduced(*avals, result.aval):
-        route.check_unreduced(product)
-        return dot
-
-    while len(users[result]) == 1 and (user := users[result][0]) is not None and user.ctx == dot.ctx:
-        longer = _followed_by(product, user)
-        if longer is None:
-            break
-        folded.add(user)
-        product, (result,) = longer, user.outvars
-    route.check(product, product.by_role(avals))
-    return dot.replace(primitive=product_p, params={"product": product}, outvars=[result])
-
-
 def _followed_by(product: Product, eqn: JaxprEqn) -> Product | None:
     """One product that also does what `eqn` does to its result, if there is one."""
     if eqn.primitive is lax.transpose_p:
@@ -123,34 +100,11 @@ def _followed_by(product: Product, eqn: JaxprEqn) -> Product | None:
     return None
 
 
-def _replace_inside(eqn: JaxprEqn, config: Config) -> JaxprEqn:
-    if eqn.primitive.name in OPAQUE:
-        return eqn
-    params = {name: _replace_in_param(value, config) for name, value in eqn.params.items()}
-    # Custom derivatives are traced only when they are needed.
-    for name in params.keys() & {"jvp_jaxpr_fun", "fwd_jaxpr_thunk"}:
-        params[name] = _in_traced_rule(params[name], config)
-    if eqn.primitive.name == "custom_vjp_call":
-        params["bwd"] = _in_backward_rule(params["bwd"], config)
-    return eqn if all(params[name] is value for name, value in eqn.params.items()) else eqn.replace(params=params)
-
-
-def _replace_in_param(value: Any, config: Config) -> Any:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        return substitute(value, config)
-    if isinstance(value, tuple):
-        items = [_replace_in_param(item, config) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return getattr(type(value), "_make", tuple)(items)
-    return value
-
-
-@linear_util.transformation2
-def _in_traced_rule(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
-    jaxpr, *rest = rule(*arguments)
-    return substitute(jaxpr, config), *rest
-
-
-@linear_util.transformation2
-def _in_backward_rule(rule: Callable[..., Any], config: Config, *arguments: Any) -> Any:
-    return evaluate(trace(lambda: rule(*arguments)), config)
+def _for_checkify(product: JaxprEqn) -> list[JaxprEqn]:
+    (result,) = product.outvars
+    with product.ctx.manager:
+        eqns = jax.make_jaxpr(show_to_checkify)(result.aval).eqns
+    return [
+        product.replace(primitive=eqn.primitive, params=eqn.params, invars=[result], outvars=[Var(eqn.outvars[0].aval)])
+        for eqn in eqns
+    ]

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from jax_splitk._rewrite.trees import Snapshot, flatten
+
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
@@ -45,16 +47,16 @@ def trace_call(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if inspect.ismethod(fun):
         args = (fun.__self__, *args)
         fun = fun.__func__
-    leaves, tree = jax.tree.flatten((fun, args, kwargs), is_leaf=_is_nnx)
+    leaves, rebuild = flatten((fun, args, kwargs), _is_nnx)
     nodes = {index: leaf for index, leaf in enumerate(leaves) if _is_nnx(leaf)}
     nnx: Any = sys.modules.get("flax.nnx")
     graph, state = nnx.split(nodes) if nodes else (None, None)
 
     def call(plain: list[Any], state: Any) -> tuple[Any, Any]:
         copies = nnx.merge(graph, state) if nodes else {}
-        fun, args, kwargs = given = jax.tree.unflatten(tree, [copies.get(i, leaf) for i, leaf in enumerate(plain)])
-        before = _Snapshot(given)
-        values = {path: _Snapshot(jax.tree.leaves(variable)) for path, variable in _variables(copies).items()}
+        fun, args, kwargs = given = rebuild(copies.get(i, leaf) for i, leaf in enumerate(plain))
+        before = Snapshot(given, _guards_itself)
+        values = {path: Snapshot(jax.tree.leaves(variable)) for path, variable in _variables(copies).items()}
         result = fun(*args, **kwargs)
 
         if not before.matches(given):
@@ -79,30 +81,25 @@ def trace_call(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return dataclasses.replace(traced, finish=finish)
 
 
-class _Snapshot:
-    """A pytree's structure and the identities of its leaves, to tell later whether it was changed in place."""
-
-    def __init__(self, tree: Any) -> None:
-        self._leaves, structure = jax.tree.flatten(tree, is_leaf=_guards_itself)
-        self._key: Any = structure, list(map(id, self._leaves))
-
-    def matches(self, tree: Any) -> bool:
-        return bool(self._key == _Snapshot(tree)._key)
-
-
 def _extract_arrays(
     tree: Any, kinds: Any = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 ) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays in a pytree, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, unflatten = flatten(tree)
     found = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds) and _is_numeric(leaf)}
     places, rest = list(found), [None if index in found else leaf for index, leaf in enumerate(leaves)]
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         new = dict(zip(places, arrays, strict=True))
-        return jax.tree.unflatten(structure, [new.get(index, leaf) for index, leaf in enumerate(rest)])
+        return unflatten(new.get(index, leaf) for index, leaf in enumerate(rest))
 
     return list(found.values()), rebuild
+
+
+def has_handlers(fun: Callable[..., Any]) -> bool:
+    """Whether NumPyro's effect handlers would record what `fun` computes, and so keep its tracers."""
+    numpyro = sys.modules.get("numpyro.primitives")
+    return numpyro is not None and (isinstance(fun, numpyro.Messenger) or bool(getattr(numpyro, "_PYRO_STACK", True)))
 
 
 def _is_numeric(array: Any) -> bool:

@@ -3,19 +3,23 @@
 A policy recognises dots by their primitive, so without this it would silently recompute all of ours.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import ad_checkpoint, lax
-from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core import JaxprEqn, Primitive, Var, set_current_trace
 from jax.interpreters import partial_eval
 
-from jax_splitk._product.labels import relabel
+from jax_splitk._product.labels import Product, avals_of, relabel
 from jax_splitk._rules.primitive import product_p
 
 # What runs forward, what runs backward, whether the result is unknown and is recomputed, and what is kept between.
 Split = tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]
+
+_NAME = "jax_splitk"
 
 
 def dots_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
@@ -23,11 +27,17 @@ def dots_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
     return primitive is product_p or bool(jax.checkpoint_policies.dots_saveable(primitive, *avals, **params))
 
 
+if not inspect.isfunction(_jax_policy := jax.checkpoint_policies.dots_saveable):
+    # Before jax 0.12, `jax_remat3` asks a policy about XLA's dots only if it is of this class.
+    _policy_class = type("dots_saveable", (type(_jax_policy),), {"__call__": staticmethod(dots_saveable)})
+    dots_saveable = functools.update_wrapper(_policy_class(**vars(_jax_policy)), dots_saveable)
+
+
 def _split(policy: Callable[..., Any], unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn) -> Split:
     needed = [x for x, there in zip(eqn.invars, available, strict=True) if isinstance(x, Var) and not there]
     if any(unknown):
         return None, eqn, [True], [True], needed
-    verdict = _ask(policy, eqn)
+    verdict = _ask(policy, eqn.params["product"], avals_of(*eqn.invars))
     if isinstance(verdict, ad_checkpoint.Offloadable):
         return _offload(eqn, verdict)
     if verdict is ad_checkpoint.Recompute or not verdict:
@@ -35,10 +45,33 @@ def _split(policy: Callable[..., Any], unknown: Sequence[bool], available: Seque
     return eqn, None, [False], [False], []
 
 
-def _ask(policy: Callable[..., Any], eqn: JaxprEqn) -> Any:
-    product, avals = eqn.params["product"], [x.aval for x in eqn.invars]
+def _bind_with_trace(trace: Any, args: Sequence[Any], avals: Sequence[Any], params: dict[str, Any], /) -> Any:
+    """With `jax_remat3`, a trace carries the policy and has no public table of rules, but it can save a named value."""
+    result = Primitive.bind_with_trace(product_p, trace, args, avals, params)
+    policy = getattr(trace, "policy", None)
+    if policy is None:
+        return result
+    verdict = _ask(policy, params["product"], avals)
+    if verdict is ad_checkpoint.Recompute or not verdict:
+        return result
+    trace.policy = jax.checkpoint_policies.save_only_these_names(_NAME)
+    if isinstance(verdict, ad_checkpoint.Offloadable):
+        trace.policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=(),
+            names_which_can_be_offloaded=(_NAME,),
+            offload_src=verdict.src,
+            offload_dst=verdict.dst,
+        )
+    try:
+        with set_current_trace(trace):
+            return ad_checkpoint.checkpoint_name(result, _NAME)
+    finally:
+        trace.policy = policy
+
+
+def _ask(policy: Callable[..., Any], product: Product, avals: Sequence[Any]) -> Any:
     if product.kind == "reduce":
-        return policy(product_p, *avals, **eqn.params)
+        return policy(product_p, *avals, product=product)
     return policy(
         lax.dot_general_p,
         *avals[:2],
@@ -70,3 +103,4 @@ def _offload(eqn: JaxprEqn, verdict: ad_checkpoint.Offloadable) -> Split:
 
 
 partial_eval.partial_eval_jaxpr_custom_rules[product_p] = _split
+product_p.def_bind_with_trace(_bind_with_trace)

@@ -12,6 +12,7 @@ from jax.interpreters import batching, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_splitk._lowering import route
+from jax_splitk._product.dtypes import is_inexact
 from jax_splitk._product.labels import Product, fresh_labels, partitions
 
 product_p = Primitive("jax_splitk")
@@ -26,7 +27,18 @@ def bind(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
     missing = [tuple(varying - jax.typeof(x).mat.varying) for x in arrays]
     arrays = [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
     result: jax.Array = product_p.bind(*arrays, product=product)
+    if isinstance(result, jax.core.Tracer):
+        show_to_checkify(result)
     return result
+
+
+def show_to_checkify(result: jax.Array) -> None:
+    """`checkify` looks for NaNs only in the results of JAX's own primitives, and has no public way to add one.
+
+    So a product is followed by a sum over no axes. Nothing uses it, and it is never compiled.
+    """
+    if is_inexact(result.dtype):
+        lax.reduce_sum(result, ())
 
 
 @product_p.def_abstract_eval

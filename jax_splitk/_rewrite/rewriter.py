@@ -1,0 +1,291 @@
+"""Walks a jaxpr and the functions inside it, and decides each product: it moves, it stays with XLA, or it is refused.
+
+`rewrite` and `report` are this one walk, so they cannot disagree. Equations are swapped one for one, with the same
+types, so nothing is traced again and no other primitive needs a rule.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+
+from jax_splitk._config import Config, demands
+from jax_splitk._lowering import route
+from jax_splitk._product.labels import avals_of
+from jax_splitk._rewrite import foreign, substitute
+from jax_splitk._rewrite.entries import ReportEntry
+from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
+from jax_splitk._rewrite.late_rules import LATE_RULES
+from jax_splitk._rewrite.makings import record_makings
+from jax_splitk._rewrite.tracing import Traced
+from jax_splitk._rules.jaxpr_values import Scope, open_jaxpr
+from jax_splitk._rules.planning import Plan, plan_equation
+from jax_splitk._rules.primitive import product_p
+from jax_splitk._rules.scalar_bodies import SCALAR_BODIES, in_scalar_body
+
+Where = Callable[[ReportEntry], Any]
+
+# Their jaxprs are compiled into a kernel of their own, which cannot make a custom call.
+_KERNELS = frozenset({"pallas_call", "core_map", "mpmd_map"})
+# Their jaxprs stand for something that a compiler may do better, so only a config that rules out XLA opens them.
+_STAND_INS = frozenset({"composite", "custom_partitioning"})
+# Products that no kernel here computes.
+_OTHER_PRODUCTS = frozenset(
+    {
+        *("ragged_dot_general", "scaled_matmul_wrapper", "wgmma_ref"),
+        *("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"),
+    }
+)
+_UNKNOWN = "unknown source"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Where the walk is.
+
+    Attributes:
+        source: The innermost line of the user's. A dot in one of JAX's own jitted functions has none of its own.
+        barrier: Why no dot here can move, if none can.
+        runs: False in a jaxpr that is kept only for derivatives, which a report leaves out.
+        scope: The jaxpr that the walk is in, where plans are made.
+        call: The equation of that jaxpr which calls the next, if XLA inlines it.
+        answers: All that `where` has said in this walk. The same answers must give the same jaxpr.
+    """
+
+    source: str = _UNKNOWN
+    barrier: str | None = None
+    runs: bool = True
+    scope: Scope | None = None
+    call: JaxprEqn | None = None
+    answers: list[bool] = dataclasses.field(default_factory=list)
+
+
+class Rewriter:
+    """Moves products under one config. Given a list as `entries`, it adds each product to that and refuses none."""
+
+    def __init__(
+        self,
+        config: Config,
+        where: Where | None = None,
+        device: jax.Device | str | None = None,
+        entries: list[ReportEntry] | None = None,
+    ) -> None:
+        self._config, self._where, self._device, self._entries = config, where, device, entries
+        self._strict = bool(demands(config))
+        self._plans = where is not None or entries is not None
+        # JAX caches compilations by the identity of a jaxpr, so the same one must come back. None means unchanged.
+        self._results: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def evaluate(self, traced: Traced) -> Any:
+        """Runs a traced call with its products moved."""
+        return traced.finish(self._run(traced.jaxpr, traced.arrays))
+
+    def intercept(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` with its products moved one at a time, for one that cannot be traced as a whole."""
+        return intercepted(function, self._bind)
+
+    def walk(self, jaxpr: Any) -> Any:
+        """Takes and returns a `Jaxpr` or a `ClosedJaxpr`."""
+        return record_makings(self._jaxpr(jaxpr, _Place()))
+
+    def _run(self, jaxpr: ClosedJaxpr, arrays: Sequence[Any]) -> list[Any]:
+        closed = self.walk(jaxpr)
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *arrays)
+
+    def _bind(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+        if "_prim" in params:
+            return primitive.bind(*args, **params | {"_prim": self._in_hijax(params["_prim"], _Place())})
+        may_hide = self._strict and not foreign.is_plain(primitive) and not primitive.ref_primitive
+        if primitive is lax.dot_general_p or may_hide or any(map(foreign.is_jaxprs, params.values())):
+            results = self._run(jax.make_jaxpr(lambda: primitive.bind(*args, **params))(), ())
+            return results if primitive.multiple_results else results[0]
+        return primitive.bind(*args, **params)
+
+    def _jaxpr(self, jaxpr: Any, place: _Place) -> Any:
+        known = self._results.setdefault(jaxpr, {})
+        key: tuple[Any, ...] = (place.barrier,)
+        if self._plans or key not in known:
+            before = len(place.answers)
+            result = self._equations(jaxpr, place)
+            key += tuple(place.answers[before:])
+            known.setdefault(key, None if result is jaxpr else result)
+        return known[key] or jaxpr
+
+    def _equations(self, jaxpr: Any, outer: _Place) -> Any:
+        if open_jaxpr(jaxpr) is not jaxpr:  # Before jax 0.11, a closed jaxpr wraps an open one.
+            result = self._jaxpr(jaxpr.jaxpr, outer)
+            return jaxpr if result is jaxpr.jaxpr else jaxpr.replace(jaxpr=result)
+
+        moves = {} if outer.barrier else substitute.moves_in(jaxpr, self._config)
+        if self._plans:  # A plan depends on the product's neighbours, as they will be once they have moved too.
+            moved = jaxpr.replace(eqns=substitute.apply(jaxpr.eqns, moves))
+            scope = Scope(moved, outer.scope, outer.call)
+            outer = dataclasses.replace(outer, scope=scope, call=None)
+
+        eqns = []
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is not lax.dot_general_p:
+                eqns.append(self._other(eqn, outer))
+                continue
+            eqns.append(eqn)
+            if not self._may_move(eqn, moves.get(eqn), _within(outer, eqn)):
+                moves.pop(eqn, None)
+        eqns = substitute.apply(eqns, moves)
+        return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+
+    def _may_move(self, dot: JaxprEqn, move: substitute.Move | None, place: _Place) -> bool:
+        if move is None:
+            self._leave(dot, place, place.barrier or route.UNREDUCED)
+            return False
+        new = move.eqn
+        if not self._admits(new, place, lambda: self._plan(new, place)):
+            return False
+        if self._entries is None:
+            product = new.params["product"]
+            try:
+                route.check(product, product.by_role(avals_of(*new.invars)))
+            except ValueError as error:
+                raise _located(str(error), dot, place) from None
+        return True
+
+    def _other(self, eqn: JaxprEqn, outer: _Place) -> JaxprEqn:
+        name, has_jaxprs = eqn.primitive.name, any(map(foreign.is_jaxprs, eqn.params.values()))
+        if name in _OTHER_PRODUCTS:
+            self._leave(eqn, _within(outer, eqn), f"no kernel computes {name}")
+            return eqn
+        if foreign.is_plain(eqn.primitive) and not has_jaxprs and name not in LATE_RULES:
+            return eqn
+        place = _within(outer, eqn)
+        if eqn.primitive is product_p:
+            if self._entries is not None and eqn.params["product"].kind != "reduce":
+                self._list(eqn, place, self._plan(eqn, place))
+            return eqn
+        if "_prim" in eqn.params:
+            return self._hijax(eqn, place)
+
+        if name in SCALAR_BODIES:
+            place = dataclasses.replace(place, barrier=in_scalar_body(name))
+        elif name in _KERNELS or (name in _STAND_INS and not self._strict):
+            place = dataclasses.replace(place, barrier=f"it is inside {name}")
+        elif place.barrier is None and name not in LATE_RULES:
+            is_foreign = not foreign.is_plain(eqn.primitive) and (not has_jaxprs or foreign.holds_functions(eqn))
+            if is_foreign or name == "composite":
+                enclosed = self._foreign(eqn, place, has_jaxprs)
+                if enclosed is not None:
+                    return enclosed
+        return self._in_params(eqn, place)
+
+    def _foreign(self, eqn: JaxprEqn, place: _Place, has_jaxprs: bool) -> JaxprEqn | None:
+        """Encloses a primitive whose rules may make products, where the config rules out XLA."""
+        encloses = self._strict and foreign.can_enclose(eqn)
+        if not encloses and (has_jaxprs or not (self._strict or self._entries is not None)):
+            return None
+        inside, found = f"it is inside {eqn.primitive.name}", foreign.probe(eqn)
+        if found.unreached:
+            self._leave(eqn, place, f"{inside}, whose lowering rule writes the dot itself")
+        for product in found.products:
+            self._jaxpr(product, place if encloses else dataclasses.replace(place, barrier=inside))
+        symbolic = found.failed and not _has_known_sizes(eqn)
+        if encloses and (found.products or symbolic or foreign.holds_functions(eqn)):
+            return foreign.enclose(eqn, self.intercept)
+        return None
+
+    def _hijax(self, eqn: JaxprEqn, place: _Place) -> JaxprEqn:
+        prim = eqn.params["_prim"]
+        # Its expansion is traced only when it is lowered, which is too late for a report.
+        if self._entries is not None and eqn.primitive.name == "call_hi_primitive":
+            expansion = jax.make_jaxpr(functools.partial(eqn.primitive.to_lojax, _prim=prim))
+            self._jaxpr(expansion(*avals_of(*eqn.invars)), place)
+            return eqn
+        return eqn.replace(params=eqn.params | {"_prim": self._in_hijax(prim, place)})
+
+    def _in_hijax(self, prim: Any, place: _Place) -> Any:
+        if type(prim).__name__ == "RematTraced" and "jaxpr" in prim.params:  # It derives all its rules from that.
+            return with_hijax_params(prim, jaxpr=record_makings(self._jaxpr(prim.jaxpr, place)))
+        return intercepted_hijax(prim, self._bind, self)
+
+    def _in_params(self, eqn: JaxprEqn, place: _Place) -> JaxprEqn:
+        if place.scope is not None and place.scope.callee(eqn):
+            place = dataclasses.replace(place, call=eqn)
+        changes = {}
+        for name, value in eqn.params.items():
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                changes[name] = self._jaxpr(value, place)
+            elif foreign.is_jaxprs(value):
+                # A linear solve also carries the jaxprs for its derivatives.
+                unused = [item for item in value if item is not getattr(value, "solve", item)]
+                places = [dataclasses.replace(place, runs=place.runs and item not in unused) for item in value]
+                items = [item and self._jaxpr(item, inner) for item, inner in zip(value, places, strict=True)]
+                changes[name] = value if items == list(value) else getattr(type(value), "_make", tuple)(items)
+        if place.barrier is None:
+            for name, wrap in LATE_RULES.get(eqn.primitive.name, {}).items():
+                if name in eqn.params:
+                    changes[name] = wrap(eqn.params[name], self)
+        unchanged = all(value is eqn.params[name] for name, value in changes.items())
+        return eqn if unchanged else eqn.replace(params=eqn.params | changes)
+
+    def _leave(self, eqn: JaxprEqn, place: _Place, why: str) -> None:
+        """For a product that cannot move. Raises if it has to."""
+        refusal = f"Config({demands(self._config)}) needs a jax_splitk kernel, but {why}"
+        admitted = self._admits(eqn, place, lambda: Plan(reason=refusal if self._strict else why))
+        if admitted and self._strict and self._entries is None:
+            raise _located(refusal, eqn, place)
+
+    def _admits(self, eqn: JaxprEqn, place: _Place, make_plan: Callable[[], Plan]) -> bool:
+        """Asks `where` about a product, and lists it."""
+        if not self._plans:
+            return True
+        plan = make_plan()
+        admitted = self._where is None or bool(self._where(ReportEntry(place.source, _signature(eqn), plan)))
+        place.answers.append(admitted)
+        self._list(eqn, place, plan if admitted else Plan(reason="where= holds it back"))
+        return admitted
+
+    def _list(self, eqn: JaxprEqn, place: _Place, plan: Plan) -> None:
+        if self._entries is not None and place.runs:
+            self._entries.append(ReportEntry(place.source, _signature(eqn), plan))
+
+    def _plan(self, eqn: JaxprEqn, place: _Place) -> Plan:
+        if not _has_known_sizes(eqn):
+            return Plan(reason="its sizes are symbolic, so its plan is chosen where it runs")
+        assert place.scope is not None
+        try:
+            return plan_equation(eqn, place.scope, self._device)
+        except ValueError as refusal:
+            if route.may_fall_back(eqn.params["product"]):
+                raise
+            return Plan(reason=str(refusal))
+
+
+@functools.lru_cache(maxsize=256)
+def rewriter_for(config: Config) -> Rewriter:
+    """Shared, so that what it has rewritten is not compiled again."""
+    return Rewriter(config)
+
+
+def _within(outer: _Place, eqn: JaxprEqn) -> _Place:
+    return dataclasses.replace(outer, source=source_info_util.summarize(eqn.source_info) or outer.source)
+
+
+def _located(message: str, eqn: JaxprEqn, place: _Place) -> ValueError:
+    source = "" if place.source == _UNKNOWN else f", at {place.source}"
+    return ValueError(f"{message}. The product is {_signature(eqn)}{source}")
+
+
+def _signature(eqn: JaxprEqn) -> str:
+    def types(atoms: Sequence[Any]) -> list[str]:
+        return [aval.str_short(short_dtypes=True) for aval in avals_of(*atoms)]
+
+    return " -> ".join([" x ".join(types(eqn.invars[:2])), *types(eqn.outvars[:1])])
+
+
+def _has_known_sizes(eqn: JaxprEqn) -> bool:
+    shapes = [aval.shape for aval in avals_of(*eqn.invars) if isinstance(aval, ShapedArray)]
+    return all(isinstance(size, int) for shape in shapes for size in shape)

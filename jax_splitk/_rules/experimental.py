@@ -1,0 +1,60 @@
+"""Rules for `jet` and `sparsify`, the transforms of `jax.experimental` that need one for every primitive."""
+
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import jet
+
+from jax_splitk._config import for_derivatives
+from jax_splitk._lowering import route
+from jax_splitk._product import xla
+from jax_splitk._product.dtypes import epilogue_type, is_inexact
+from jax_splitk._product.labels import Product
+from jax_splitk._rules.primitive import bind, product_p
+
+
+def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) -> tuple[jax.Array, Any]:
+    """The sum's Taylor coefficients are a Cauchy product, added before it is rounded. `jet` does the epilogue."""
+    terms = product.by_role([x, *rest] for x, rest in zip(primals, series, strict=True))
+    dtype = epilogue_type(product.preferred) if is_inexact(product.dtype) else product.dtype
+    bare = product.bare(dtype).replace(config=for_derivatives(product.config))
+
+    def coefficient(order: int) -> jax.Array:
+        if product.kind == "reduce":
+            return bind(bare, {"a": terms["a"][order]})
+        products = (bind(bare, {"a": terms["a"][i], "b": terms["b"][order - i]}) for i in range(order + 1))
+        result: jax.Array = functools.reduce(operator.add, products)
+        return result
+
+    epilogue = {role: x for role, x in terms.items() if role not in product.factors}
+
+    def finish(total: jax.Array, *arrays: jax.Array) -> jax.Array:
+        operands = product.by_role(primals) | dict(zip(epilogue, arrays, strict=True))
+        return xla.finish(product, total, bare.out, operands)
+
+    inputs = [list(map(coefficient, range(len(terms["a"])))), *epilogue.values()]
+    _, coefficients = jet.jet(finish, [x[0] for x in inputs], [x[1:] for x in inputs], factorial_scaled=False)
+    return bind(product, product.by_role(primals)), coefficients
+
+
+def register_sparse_rules() -> None:
+    """Called on each use of the library. Importing `jax.experimental.sparse` is slow, so that is left to the user."""
+    sparse = sys.modules.get("jax.experimental.sparse.transform")
+    if sparse is not None and hasattr(sparse, "sparsify"):
+        sparse.sparse_rules_bcoo[product_p] = sparse.sparse_rules_bcsr[product_p] = _sparse
+
+
+def _sparse(environment: Any, *values: Any, product: Product) -> Any:
+    if not route.may_fall_back(product):
+        raise route.refusal(product, "no kernel takes a sparse operand")
+    sparsify = sys.modules["jax.experimental.sparse.transform"].sparsify_raw
+    results, _ = sparsify(lambda *arrays: xla.compute(product, product.by_role(arrays)))(environment, *values)
+    return results
+
+
+jet.jet_rules[product_p] = _taylor  # type: ignore[assignment]
+register_sparse_rules()
