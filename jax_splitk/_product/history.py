@@ -11,7 +11,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal, Protocol
 
+import jax
+
 REACH = 64  # The most values that one walk visits.
+SLICES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)  # XLA hands a custom call a contiguous slice where it lies.
 _LONG_SUM = 256  # XLA may compute a shorter sum inside the loop of whatever reads it.
 
 Operation = Literal[
@@ -109,7 +112,8 @@ def _work_of(value: Value, origin: Origin) -> Making:
             order = [axis for axis in origin.detail if before[axis] != 1]
             return Making.STORED if order == sorted(order) else Making.TRANSPOSED
         case "slice":
-            return Making.STORED if _is_contiguous(value.shape, origin.inputs[0].shape) else Making.MOVED
+            in_place = SLICES_IN_PLACE and _is_contiguous(value.shape, origin.inputs[0].shape)
+            return Making.STORED if in_place else Making.MOVED
         case "gather":
             return Making.GATHERED
         case "move":
@@ -118,7 +122,6 @@ def _work_of(value: Value, origin: Origin) -> Making:
 
 
 def _is_contiguous(part: tuple[int | None, ...], whole: tuple[int | None, ...]) -> bool:
-    """XLA hands such a slice to a custom call where it lies."""
     part = (1,) * (len(whole) - len(part)) + part
     first = next((axis for axis, size in enumerate(part) if size != 1), len(part))
     return None not in whole and part[first + 1 :] == whole[first + 1 :]

@@ -137,12 +137,14 @@ def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent:
             term *= xla.epilogue_terms(product, known)["alpha"]
         cotangent = _sum_to(term, product.out, held)
     inputs = {"a": labels["a"], "b": labels["b"], role: held} | ({"alpha": labels["alpha"]} if fused else {})
+    # As in JAX, the result is weak if both factors are, or if it is converted to a weak type.
+    weak = all(jax.typeof(x).weak_type for x in (cotangent, known["b" if role == "a" else "a"]))
     backward = product.replace(
         inputs=tuple(inputs.items()),
         out=target,
         summed=drop(held, target),
         dtype=aval.dtype,
-        weak_type=aval.weak_type,
+        weak_type=weak if aval.dtype == product.preferred else aval.weak_type,
         sharding=explicit_sharding(aval),
         makings=tuple(entry for entry in product.makings if entry[0] != role),
     )

@@ -7,7 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import BF16, F16, F32, F64, I8, MIXED, ON_GPU, assert_close, normal, output_of, run, start_python, wide
+from helpers import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    MIXED,
+    ON_GPU,
+    assert_close,
+    assert_reads_in_place,
+    lowered_for,
+    normal,
+    output_of,
+    run,
+    spec,
+    start_python,
+    wide,
+)
 
 import jax_splitk as sk
 
@@ -99,6 +118,35 @@ def test_a_conversion_gives_the_same_bits_inside_jit_and_outside():
         return sk.matmul(x.astype(F32), w.astype(BF16).astype(F32), config=INVARIANT)
 
     assert_same_bits(run(function, x, w), function(jnp.asarray(x), jnp.asarray(w)))
+
+
+@pytest.mark.parametrize("narrow", [I8, E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("k", [K, K // 64 * 64], ids=["odd K", "aligned K"])
+def test_8_bit_weights_are_read_as_they_are_with_the_bits_of_widened_ones(narrow, dtype, k):
+    matmul = functools.partial(sk.matmul, preferred_element_type=F32, config=INVARIANT)
+
+    def ways(x, w, w_t):
+        w, w_t = w.astype(dtype), w_t.astype(dtype)
+        return matmul(x, w), matmul(x[:1], w), matmul(x[:9], w_t.T), matmul(w_t, x.T).T
+
+    x, w = normal(130, k, dtype=dtype), normal(k, N + 8, dtype=narrow)
+    assert_reads_in_place(lambda x, w: matmul(x, w.astype(dtype)), x, w)
+    widened = np.asarray(matmul(x, w.astype(dtype)))
+    for result in run(ways, x, w, w.T.copy(), calls=4):
+        assert_same_bits(result, widened[: len(result)])
+
+
+@pytest.mark.parametrize(
+    ("narrow", "dtype", "read"), [(I8, BF16, "i8 bf16"), (E4M3, BF16, "f8E4M3FN bf16"), (BF16, F32, "f32 f32")]
+)
+def test_a_conversion_that_decides_the_instruction_is_carried_out(narrow, dtype, read):
+    def function(a, b):
+        return sk.matmul(a.astype(dtype), b.astype(dtype), config=INVARIANT)
+
+    text = lowered_for("cuda", function, spec(64, K, dtype=narrow), spec(K, 8, dtype=narrow))
+    a, b = read.split()
+    assert f"(tensor<64x{K}x{a}>, tensor<{K}x8x{b}>) -> (" in text
 
 
 @pytest.mark.parametrize("activation", ["gelu", "silu"])

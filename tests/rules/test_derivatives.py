@@ -178,6 +178,22 @@ def test_quantised_weights(dtype):
     assert_close(run(ours, x, scales), reference(theirs, x, scales), 0)
 
 
+@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jit(jax.hessian(f))])
+@pytest.mark.parametrize("other", [3.0, 3, np.float16(3)], ids=repr)
+def test_python_scalars(transform, other):
+    def derivative(dot_general):
+        multiply = functools.partial(dot_general, dimension_numbers=(((), ()), ((), ())))
+        return jax.typeof(result := transform(lambda x: multiply(multiply(x, x), other))(2.0)), result
+
+    assert derivative(sk.dot_general) == derivative(lax.dot_general)
+
+
+def test_a_python_scalar_as_alpha():
+    a, b = integers(M, K), integers(K, N)
+    second = jax.hessian(lambda alpha: (sk.gemm(a, b, alpha=alpha, config=KERNELS) ** 2).sum())(1.0)
+    assert second == 2 * ((a @ b) ** 2).sum()
+
+
 def test_a_hidden_nan_stays_out_of_the_gradients():
     gradients = jax.grad(loss(fused), (0, 1, 2))(*ARGS[:2], ARGS[2] * np.nan, ARGS[3], 0.0, ARGS[5])
     assert all(np.isfinite(x).all() for x in gradients)
