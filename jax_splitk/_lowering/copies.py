@@ -37,8 +37,12 @@ def copy_reason(*, platform: str, batch: int, m: int, n: int, k: int, factors: S
         # A product with a vector may become a plain sum, which takes in any history and is never padded.
         matrices = min(m, n) > 1
         padded = matrices and _xla_pads(batch, m, n, k, max(x.itemsize for x in factors))
-        copied = sum(x.bytes for x in factors if x.making and not (matrices and _xla_writes(x, padded)))
-        if padded and copied <= sum(x.bytes for x in factors if not x.making):
+        in_memory = (Making.STORED, Making.AFTER_A_SUM) if matrices else (Making.STORED,)
+        made = [x for x in factors if x.making not in in_memory]
+        copied = sum(x.bytes for x in made if padded or not matrices or not _xla_writes(x))
+        # The padded copy of an operand that the kernels need written is no saving: a second product of that operand
+        # may stay with XLA, and then there are two.
+        if padded and copied <= sum(x.bytes for x in factors if x.making in in_memory):
             return None
 
     traffic = copied if copied <= _STAYS_IN_CACHE else 2 * copied
@@ -47,11 +51,10 @@ def copy_reason(*, platform: str, batch: int, m: int, n: int, k: int, factors: S
     return f"the kernels would need {copied:,} bytes of operands written out, which XLA can fuse into its own dot"
 
 
-def _xla_writes(factor: Factor, padded: bool) -> bool:
+def _xla_writes(factor: Factor) -> bool:
     """Whether XLA makes the same copy for its product of two matrices, which has no lookups and no f64 arithmetic."""
     computed_f64 = factor.itemsize == 8 and Making.COMPUTED in factor.making
-    # A padded copy is another array: a second product that stays with XLA would not share the kernels' one.
-    return not padded and Making.TRANSPOSED not in factor.making and (computed_f64 or factor.making == Making.GATHERED)
+    return Making.TRANSPOSED not in factor.making and (computed_f64 or factor.making == Making.GATHERED)
 
 
 def _xla_pads(batch: int, m: int, n: int, k: int, itemsize: int) -> bool:

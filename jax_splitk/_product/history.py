@@ -64,6 +64,7 @@ class Making(enum.Flag):
     """The work between the arrays that are in memory anyway and an operand."""
 
     STORED = 0
+    AFTER_A_SUM = enum.auto()  # Work that the kernel of a sum can do, to write the operand in place of its own result.
     GATHERED = enum.auto()
     MOVED = enum.auto()
     TRANSPOSED = enum.auto()
@@ -81,12 +82,12 @@ def making_of(operand: Value, other: Value) -> Making | None:
         if not making and _is_needed_in_memory(value):
             return making
         if not making and origin.name == "argument":
-            return _worst_of(origin.inputs, other)
+            return _guess(origin.inputs, other)
         if origin.name not in ("argument", "stored", "constant") and not _is_written_sum(value, origin):
             making |= _work_of(value, origin)
             queue += [x for x in dict.fromkeys(origin.inputs) if _count(x) >= size and x not in queue]
-    if _replaces_a_sum(operand, other, origins):
-        return Making.STORED
+    if making and _replaces_a_sum(operand, other, origins):
+        return Making.AFTER_A_SUM
     return making if len(queue) <= REACH else making | Making.MOVED
 
 
@@ -98,9 +99,10 @@ def _count(value: Value) -> int:
     return math.prod(1024 if size is None else size for size in value.shape)
 
 
-def _worst_of(candidates: Iterable[Value], other: Value) -> Making | None:
-    makings = (making_of(candidate, other) for candidate in candidates)
-    return max(filter(None, makings), key=lambda making: making.value, default=None)
+def _guess(candidates: Iterable[Value], other: Value) -> Making | None:
+    """What is no better than any of them."""
+    makings = {making_of(candidate, other) for candidate in candidates} - {None, Making.STORED}
+    return Making.TRANSPOSED | Making.COMPUTED if len(makings) > 1 else next(iter(makings), None)
 
 
 def _work_of(value: Value, origin: Origin) -> Making:

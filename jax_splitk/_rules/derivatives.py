@@ -15,6 +15,7 @@ from jax_splitk import _planner
 from jax_splitk._config import for_derivatives
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type, holds, is_inexact
+from jax_splitk._product.history import Making
 from jax_splitk._product.labels import (
     SLICE,
     Product,
@@ -33,7 +34,8 @@ Arrays = Mapping[str, jax.Array]
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Product) -> tuple[jax.Array, Any]:
     # Derivatives are new users of the values around a product, so what was free to write out may no longer be.
-    product = product.replace(makings=tuple((role, making) for role, making in product.makings if making))
+    free = Making.STORED, Making.AFTER_A_SUM
+    product = product.replace(makings=tuple(entry for entry in product.makings if entry[1] not in free))
     operands = product.by_role(map(_as_array, primals))
     dots = {
         role: _as_array(tangent)

@@ -43,6 +43,7 @@ class _Index:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.makers: dict[Var, tuple[JaxprEqn | None, int]] = {var: (None, i) for i, var in enumerate(jaxpr.invars)}
         self.users: dict[Var, list[tuple[JaxprEqn | None, int]]] = collections.defaultdict(list)
+        self.types_made = {_type(var) for eqn in jaxpr.eqns for var in eqn.outvars}
         self._use(None, jaxpr.outvars)
         for eqn in reversed(jaxpr.eqns):
             self.makers.update({var: (eqn, i) for i, var in enumerate(eqn.outvars)})
@@ -66,9 +67,15 @@ class Scope:
             _indices[jaxpr] = _Index(jaxpr)
         self.jaxpr, self.index, self.caller, self.call = jaxpr, _indices[jaxpr], caller, call
         self._callees: dict[JaxprEqn, Scope | None] = {}
+        if caller and call:
+            caller._callees[call] = self
 
-    def value(self, atom: Any) -> "JaxprValue":
-        return JaxprValue(atom if isinstance(atom, Var) else Var(atom.aval), self)
+    def value(self, atom: Any, settled: bool = False) -> "JaxprValue":
+        return JaxprValue(atom if isinstance(atom, Var) else Var(atom.aval), self, settled)
+
+    def makes(self, like: Var) -> bool:
+        """Whether it, or a function that it is in, computes an array of this type."""
+        return _type(like) in self.index.types_made or (self.caller is not None and self.caller.makes(like))
 
     def callee(self, eqn: JaxprEqn) -> "Scope | None":
         """The body of an equation that only calls it."""
@@ -84,28 +91,35 @@ class Scope:
 
 @dataclasses.dataclass(frozen=True)
 class JaxprValue:
+    """A variable in one run of its jaxpr.
+
+    The program's arguments are left for lowering to judge, which sees what is outside. It could mistake an argument of
+    a nested call for another value of the same type, so where there is one they are `settled`, and count as stored.
+    """
+
     var: Var
     scope: Scope
+    settled: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         return _shape(self.var)
 
     def origin(self) -> Origin:
-        scope = self.scope
-        if self.var not in scope.index.makers:
-            return Origin("argument")  # A constant here may be a tracer that the function closes over.
-        eqn, position = scope.index.makers[self.var]
+        scope, settled = self.scope, self.settled
+        eqn, position = scope.index.makers.get(self.var, (None, None))
+        # A constant of the jaxpr may be a tracer that the function closes over.
+        if position is None or (eqn is None and scope.caller is None):
+            return Origin("stored" if settled else "argument")
         if eqn is None:
-            if scope.caller is None:
-                return Origin("argument")
-            if scope.call is None or _has_barrier(scope.call):
+            if scope.caller is None or scope.call is None or _has_barrier(scope.call):
                 return Origin("stored")
-            return Origin(_crossing(scope.call), (scope.caller.value(scope.call.invars[position]),))
+            passed = scope.caller.value(scope.call.invars[position], settled or scope.caller.makes(self.var))
+            return Origin(_crossing(scope.call), (passed,))
         if callee := scope.callee(eqn):
-            return Origin(_crossing(eqn), (callee.value(callee.jaxpr.outvars[position]),))
+            return Origin(_crossing(eqn), (callee.value(callee.jaxpr.outvars[position], settled),))
         name, detail = _describe(eqn)
-        return Origin(name, () if name == "stored" else tuple(map(scope.value, eqn.invars)), detail)
+        return Origin(name, () if name == "stored" else tuple(scope.value(x, settled) for x in eqn.invars), detail)
 
     def users(self) -> Iterator["JaxprValue | None"]:
         scope = self.scope
@@ -127,6 +141,10 @@ def open_jaxpr(jaxpr: Any) -> Jaxpr:
 
 def _shape(atom: Any) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in getattr(atom.aval, "shape", ()))
+
+
+def _type(var: Var) -> tuple[Any, ...]:
+    return _shape(var), getattr(var.aval, "dtype", None)
 
 
 def _called_by(eqn: JaxprEqn) -> Jaxpr | None:

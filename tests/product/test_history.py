@@ -23,7 +23,6 @@ from helpers import (
 from jax import lax
 
 import jax_splitk as sk
-from jax_splitk._rules import planning
 
 K = 2**18
 X, Y, W = spec(K, 32), spec(K, 16), spec(32, 32)
@@ -69,6 +68,8 @@ CASES = {
     "barrier": (True, lambda dot, x, y: dot(lax.optimization_barrier(jnp.sin(x)).T, y), X, Y),
     "loop_operand": (True, in_a_loop, X, Y),
     "epilogue_of_a_dot": (True, lambda dot, x, y, w: dot(jax.nn.relu(x @ w + 1).T, y), X, Y, W),
+    "epilogue_beside_a_vector": (False, lambda dot, x, v, w: dot(jnp.exp(x @ w).T, v), X, spec(K), W),
+    "epilogue_in_the_caller": (True, lambda dot, x, y, w: transposing(dot)(jnp.tanh(x @ w), y), X, Y, W),
     "dot_with_another_use": (False, beside_another_use, X, Y, W),
     "dot_that_is_the_other_factor": (False, lambda dot, x, w: (lambda z: dot(jnp.tanh(z).T, z))(x @ w), X, W),
     "arguments_of_a_callee": (True, lambda dot, x, y: transposing(dot)(x, y), X, Y),
@@ -79,23 +80,15 @@ CASES = {
 }
 
 
-@pytest.fixture
-def on_h100(monkeypatch):
-    """Makes `report` plan for an H100."""
-    describe = planning._describe
-    monkeypatch.setattr(planning, "_describe", lambda _: describe("H100"))
-
-
 def calls(function, *specs):
     return count_calls(lowered_for("cuda", function, *specs))
 
 
-@pytest.mark.usefixtures("on_h100")
 @pytest.mark.parametrize("case", CASES)
 def test_every_way_decides_alike(case):
     ours, function, *specs = CASES[case]
     plain = functools.partial(function, jnp.matmul)
-    assert (sk.report(plain)(*specs)[-1].plan.kernel != "xla") == ours
+    assert (sk.report(plain, device="H100")(*specs)[-1].plan.kernel != "xla") == ours
     assert calls(sk.rewrite(plain), *specs) == ours
     assert calls(functools.partial(function, sk.matmul), *specs) == ours
 
@@ -114,9 +107,19 @@ def test_a_function_is_decided_for_each_of_its_calls():
     assert (count_calls(text), text.count("stablehlo.dot_general")) == (1, 1)
 
 
+def test_an_argument_is_not_mistaken_for_a_value_of_its_type():
+    def computing_first(x):
+        y = jnp.sin(x)
+        return transposing(jnp.matmul)(x, x), y.sum()
+
+    assert sk.report(computing_first, device="H100")(X)[0].plan.kernel != "xla"
+    assert calls(sk.rewrite(computing_first), X) == 1
+
+
 def test_history_from_outside_a_rewritten_function_counts():
     product = sk.rewrite(lambda x, y: x.T @ y)
     assert calls(lambda x, y: product(jnp.sin(x), y), X, Y) == 0
+    assert calls(lambda x, y: sk.rewrite(transposing(jnp.matmul))(jnp.sin(x), y), X, Y) == 0
     assert calls(lambda x, y: jax.jit(product)(jnp.sin(x), y), X, Y) == 0
 
 
