@@ -76,7 +76,7 @@ def making_of(operand: Value, other: Value) -> Making | None:
     making, size = Making.STORED, _count(operand)
     # Smaller values cost little, and only those of the operand's size can lend it their buffer.
     origins: dict[Value, Origin] = {}
-    queue = [operand]
+    queue, seen = [operand], {operand}
     for value in itertools.islice(queue, REACH):
         origin = origins[value] = value.origin()
         if not making and _is_needed_in_memory(value):
@@ -85,7 +85,8 @@ def making_of(operand: Value, other: Value) -> Making | None:
             return _guess(origin.inputs, other)
         if origin.name not in ("argument", "stored", "constant") and not _is_written_sum(value, origin):
             making |= _work_of(value, origin)
-            queue += [x for x in dict.fromkeys(origin.inputs) if _count(x) >= size and x not in queue]
+            queue += [x for x in dict.fromkeys(origin.inputs) if x not in seen and _count(x) >= size]
+            seen.update(origin.inputs)
     if making and _replaces_a_sum(operand, other, origins):
         return Making.AFTER_A_SUM
     return making if len(queue) <= REACH else making | Making.MOVED
@@ -101,8 +102,12 @@ def _count(value: Value) -> int:
 
 def _guess(candidates: Iterable[Value], other: Value) -> Making | None:
     """What is no better than any of them."""
-    makings = {making_of(candidate, other) for candidate in candidates} - {None, Making.STORED}
-    return Making.TRANSPOSED | Making.COMPUTED if len(makings) > 1 else next(iter(makings), None)
+    guess = None
+    for making in filter(None, (making_of(candidate, other) for candidate in candidates)):
+        if making != Making.AFTER_A_SUM:
+            return Making.TRANSPOSED | Making.COMPUTED
+        guess = making
+    return guess
 
 
 def _work_of(value: Value, origin: Origin) -> Making:
@@ -150,11 +155,13 @@ def _is_needed_in_memory(value: Value) -> bool:
 
 def _replaces_a_sum(operand: Value, other: Value, origins: dict[Value, Origin]) -> bool:
     """Whether the kernel of some sum can write the operand in place of its own result, which nothing else reads."""
-    sums = [x for x, origin in origins.items() if _count(x) == _count(operand) and _is_written_sum(x, origin)]
+    sums = {x for x, origin in origins.items() if _is_written_sum(x, origin) and _count(x) == _count(operand)}
     if not sums:
         return False
-    shared = [x for x in origins if x != operand and (x == other or any(user not in origins for user in x.users()))]
-    for value in shared:
-        if value not in sums:
-            shared += [x for x in origins[value].inputs if x in origins and x not in shared]
-    return any(x not in shared for x in sums)
+    shared = {x for x in origins if x != operand and (x == other or any(user not in origins for user in x.users()))}
+    stack = list(shared - sums)
+    while stack:
+        earlier = (origins.keys() & origins[stack.pop()].inputs) - shared
+        shared |= earlier
+        stack += earlier - sums
+    return not sums <= shared
