@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import jet
 
 from jax_splitk._config import for_derivatives
@@ -34,7 +35,10 @@ def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) 
 
     def finish(total: jax.Array, *arrays: jax.Array) -> jax.Array:
         operands = product.by_role(primals) | dict(zip(epilogue, arrays, strict=True))
-        return xla.finish(product, total, bare.out, operands)
+        if product.activation != "relu":
+            return xla.finish(product, total, bare.out, operands)
+        # `jet` fails on the custom derivative of `jax.nn.relu`.
+        return jnp.maximum(xla.finish(product.replace(activation=None), total, bare.out, operands), 0)
 
     inputs = [list(map(coefficient, range(len(terms["a"])))), *epilogue.values()]
     _, coefficients = jet.jet(finish, [x[0] for x in inputs], [x[1:] for x in inputs], factorial_scaled=False)

@@ -25,6 +25,8 @@ BAD = [
     (TypeError, "fallback .* 'no'", lambda: sk.Config(fallback="no")),
     (TypeError, "config .* {'slices': 2}", lambda: sk.matmul(A, B, config={"slices": 2})),
     (TypeError, "config .* 4", lambda: sk.rewrite(abs, config=4)),
+    (TypeError, "where .* 'all'", lambda: sk.rewrite(abs, where="all")),
+    (TypeError, "device .* 1", lambda: sk.report(abs, device=1)),
     (TypeError, "fun .* 4", lambda: sk.report(4)),
     (TypeError, "contracting dimensions", lambda: sk.matmul(A, A)),
     (TypeError, "list", lambda: sk.matmul([[1.0]], A)),

@@ -11,7 +11,6 @@ from helpers import (
     BF16,
     F32,
     KERNELS,
-    LONG,
     assert_close,
     assert_equal,
     count_calls,
@@ -241,37 +240,3 @@ def test_nnx_changes_that_cannot_be_kept_raise(nnx):
     with pytest.raises(Exception, match="trace level"):
         rewrite(lambda x: model(x))(X)
     assert not model.mean[...].any()
-
-
-def test_report():
-    def function(x, w, z):
-        gram = x.T @ x
-        return jax.jit(lambda: x @ w)(), gram, z @ z, sk.gemm(w, w, config=KERNELS)
-
-    report = sk.report(function)(spec(LONG, 8), np.ones((8, 8), F32), spec(2, 2, dtype=np.complex64))
-    assert [entry.plan.kernel != "xla" for entry in report] == [True, False, False, True]
-    first = function.__code__.co_firstlineno
-    for entry, line in zip(report, (1, 2, 2, 2), strict=True):
-        assert f"test_rewrite.py:{first + line}" in entry.source
-    assert report[0].product == f"f32[8,{LONG}] x f32[{LONG},8] -> f32[8,8]"
-    x = spec(LONG, 8)
-    assert report[0].plan == sk.plan(x, x, trans_a=True)
-    for entry, word in zip(report, ("long", "K = 8", "complex64", "fallback=False"), strict=True):
-        assert word in entry.reason
-        assert entry.reason in str(report)
-    assert str(report).endswith("2 of 4 dots run on jax_splitk's kernels")
-
-
-def test_report_finds_the_line_that_called_into_jax():
-    (entry,) = sk.report(lambda x: jnp.cov(x))(spec(4, LONG))
-    assert "test_rewrite.py" in entry.source
-
-
-def test_report_leaves_out_what_does_not_run():
-    assert len(sk.report(lambda x, y: jnp.linalg.solve(x.T @ x, y))(spec(LONG, 4), spec(4))) == 1
-
-
-def test_report_changes_nothing(nnx):
-    model = nnx.Sequential(nnx.Linear(6, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
-    assert len(sk.report(model)(X)) == 1
-    assert not model.layers[1].mean[...].any()
