@@ -42,7 +42,9 @@ def is_plain(primitive: Primitive) -> bool:
 def holds_functions(eqn: JaxprEqn) -> bool:
     """Whether its rules may run code that no jaxpr among its parameters shows."""
     hidden = [value for value in eqn.params.values() if not is_jaxprs(value)]
-    return eqn.primitive in _FACTORISATIONS or any(map(_is_function, _contents(hidden)))
+    keys = any(jnp.issubdtype(getattr(x, "dtype", bool), jax.dtypes.prng_key) for x in avals_of(*eqn.outvars))
+    # The functions of a primitive that makes keys are those of their generator.
+    return eqn.primitive in _FACTORISATIONS or (not keys and any(map(_is_function, _contents(hidden))))
 
 
 def is_jaxprs(value: Any) -> bool:

@@ -7,7 +7,7 @@ types, so nothing is traced again and no other primitive needs a rule.
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -102,11 +102,10 @@ class Rewriter:
     def _bind(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
         if "_prim" in params:
             return primitive.bind(*args, **params | {"_prim": self._in_hijax(params["_prim"], _Place())})
-        may_hide = self._strict and not foreign.is_plain(primitive) and not primitive.ref_primitive
-        if primitive is lax.dot_general_p or may_hide or any(map(foreign.is_jaxprs, params.values())):
-            results = self._run(jax.make_jaxpr(lambda: primitive.bind(*args, **params))(), ())
-            return results if primitive.multiple_results else results[0]
-        return primitive.bind(*args, **params)
+        if primitive.ref_primitive or _is_inert(primitive, params):
+            return primitive.bind(*args, **params)
+        results = self._run(jax.make_jaxpr(lambda: primitive.bind(*args, **params))(), ())
+        return results if primitive.multiple_results else results[0]
 
     def _jaxpr(self, jaxpr: Any, place: _Place) -> Any:
         known = self._results.setdefault(jaxpr, {})
@@ -156,13 +155,12 @@ class Rewriter:
         return True
 
     def _other(self, eqn: JaxprEqn, outer: _Place) -> JaxprEqn:
-        name, has_jaxprs = eqn.primitive.name, any(map(foreign.is_jaxprs, eqn.params.values()))
+        if _is_inert(eqn.primitive, eqn.params):
+            return eqn
+        name, place = eqn.primitive.name, _within(outer, eqn)
         if name in _OTHER_PRODUCTS:
-            self._leave(eqn, _within(outer, eqn), f"no kernel computes {name}")
+            self._leave(eqn, place, f"no kernel computes {name}")
             return eqn
-        if foreign.is_plain(eqn.primitive) and not has_jaxprs and name not in LATE_RULES:
-            return eqn
-        place = _within(outer, eqn)
         if eqn.primitive is product_p:
             if self._entries is not None and eqn.params["product"].kind != "reduce":
                 self._list(eqn, place, self._plan(eqn, place))
@@ -175,6 +173,7 @@ class Rewriter:
         elif name in _KERNELS or (name in _STAND_INS and not self._strict):
             place = dataclasses.replace(place, barrier=f"it is inside {name}")
         elif place.barrier is None and name not in LATE_RULES:
+            has_jaxprs = any(map(foreign.is_jaxprs, eqn.params.values()))
             is_foreign = not foreign.is_plain(eqn.primitive) and (not has_jaxprs or foreign.holds_functions(eqn))
             if is_foreign or name == "composite":
                 enclosed = self._foreign(eqn, place, has_jaxprs)
@@ -219,10 +218,8 @@ class Rewriter:
             if isinstance(value, Jaxpr | ClosedJaxpr):
                 changes[name] = self._jaxpr(value, place)
             elif foreign.is_jaxprs(value):
-                # A linear solve also carries the jaxprs for its derivatives.
-                unused = [item for item in value if item is not getattr(value, "solve", item)]
-                places = [dataclasses.replace(place, runs=place.runs and item not in unused) for item in value]
-                items = [item and self._jaxpr(item, inner) for item, inner in zip(value, places, strict=True)]
+                places = _places_of(eqn, value, place)
+                items = [self._jaxpr(x, at) if x and at else x for x, at in zip(value, places, strict=True)]
                 changes[name] = value if items == list(value) else getattr(type(value), "_make", tuple)(items)
         if place.barrier is None:
             for name, wrap in LATE_RULES.get(eqn.primitive.name, {}).items():
@@ -268,6 +265,21 @@ class Rewriter:
 def rewriter_for(config: Config) -> Rewriter:
     """Shared, so that what it has rewritten is not compiled again."""
     return Rewriter(config)
+
+
+def _is_inert(primitive: Primitive, params: Mapping[str, Any]) -> bool:
+    """Whether it neither is a product nor holds one."""
+    if primitive is lax.dot_general_p or primitive.name in _OTHER_PRODUCTS or primitive.name in LATE_RULES:
+        return False
+    return foreign.is_plain(primitive) and not any(map(foreign.is_jaxprs, params.values()))
+
+
+def _places_of(eqn: JaxprEqn, jaxprs: Any, place: _Place) -> list[_Place | None]:
+    """For each of a tuple of jaxprs. None is a branch of `platform_dependent` that is never lowered beside ours."""
+    if eqn.primitive is lax.linear_solve_p:  # It also carries the jaxprs for its derivatives.
+        return [dataclasses.replace(place, runs=place.runs and name == "solve") for name in jaxprs._fields]
+    branches = eqn.params.get("branches_platforms") or [None] * len(jaxprs)
+    return [place if platforms is None or set(platforms) & set(route.PLATFORMS) else None for platforms in branches]
 
 
 def _within(outer: _Place, eqn: JaxprEqn) -> _Place:

@@ -1,6 +1,7 @@
 """matmul, dot_general and einsum behave as JAX's own do, and copy nothing that a view can express."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -85,12 +86,16 @@ def test_weak_types():
 
 def test_strict_promotion():
     a, b = integers(4, 70, dtype=BF16), integers(70, 3, dtype=I8)
+    gradients = []
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         with pytest.raises(ValueError, match="promotion"):
             matmul(a, b)
         for config in (None, KERNELS):
             gemm = functools.partial(sk.gemm, bias=integers(3), activation="gelu", config=config)
-            assert jax.grad(lambda a, s, gemm=gemm: gemm(a, b, alpha=s).sum(), (0, 1))(a, integers(3))[0].dtype == BF16
+            gradient = jax.grad(lambda a, s, gemm=gemm: gemm(a, b, alpha=s).sum(), (0, 1))
+            gradients.append((run if config else reference)(gradient, a, integers(3)))
+    assert [x.dtype for x in gradients[0]] == [BF16, F32]
+    assert_close(*gradients, 2**-7)
 
 
 @pytest.mark.parametrize(
@@ -113,9 +118,13 @@ def test_einsum(subscripts, shapes):
 
 def test_einsum_takes_lists_of_axes_and_paths():
     a, b, c = integers(3, 70), integers(70, 4), integers(4, 2)
-    assert_equal(einsum(a, [0, 1], b, [1, 2], [2, 0]), (a @ b).T)
-    assert_equal(einsum(a, [..., 1], b, [1, 2]), a @ b)
-    assert_equal(einsum("ij,jk,kl", a, b, c, optimize=[(1, 2), (0, 1)], precision="highest"), a @ b @ c)
+    assert_equal(run(lambda a, b: einsum(a, [0, 1], b, [1, 2], [2, 0]), a, b, calls=1), (a @ b).T)
+    assert_equal(run(lambda a, b: einsum(a, [..., 1], b, [1, 2]), a, b, calls=1), a @ b)
+    for path, between in [([(1, 2), (0, 1)], "70x2"), ([(0, 1), (0, 1)], "3x4")]:
+        chain = functools.partial(einsum, "ij,jk,kl", optimize=path, precision="highest")
+        assert_equal(run(chain, a, b, c, calls=2), a @ b @ c)
+        first = lowered_for("cpu", chain, a, b, c).split("custom_call @jax_splitk")[1].splitlines()[0]
+        assert sorted(re.search(r"-> \(tensor<(\w+)xf32", first)[1].split("x")) == sorted(between.split("x"))
 
 
 def test_it_serves_as_the_dot_of_jnp_einsum():
@@ -162,7 +171,8 @@ def test_one_array_twice_is_read_once(function, batch):
     assert "symmetric = true" in assert_reads_in_place(function, x)
     result = run(function, x)
     assert_equal(result, result.mT)
-    assert_close(result, np.swapaxes(x, -1, -2) @ x, 1e-3)
+    x = integers(*x.shape)  # The diagonal is so much larger than the rest that a tolerance would hide an error.
+    assert_equal(run(function, x), np.swapaxes(x, -1, -2) @ x)
 
 
 @pytest.mark.parametrize("subscripts", ["ij,jk->ik", "ijk,jil->kl", "ijk,ilj->kl", "ijk,ljm->iklm", "ijk,ilm->mjlk"])
@@ -201,8 +211,9 @@ def test_a_wide_result_is_summed_wide():
 def test_types_without_a_kernel_go_to_xla():
     for dtype in (np.complex64, I32):
         a, b = integers(2, LONG, dtype=dtype), integers(LONG, 3, dtype=dtype)
-        assert_close(reference(sk.matmul, a, b), a @ b)
-        assert_close(reference(sk.gemm, a, b), a @ b)
+        for function in (sk.matmul, sk.gemm):
+            assert_close(reference(function, a, b), a @ b, 0)
+            assert count_calls(lowered_for("cuda", function, a, b)) == 0
 
 
 def test_flax_layers():

@@ -31,7 +31,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jax_splitk as sk
 
@@ -204,7 +204,7 @@ def test_a_sparse_matrix():
 
 
 def test_custom_partitioning():
-    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("rows",))
+    mesh = Mesh(np.array(jax.devices("cpu")), ("rows",))
     rows, whole = NamedSharding(mesh, jax.P("rows")), NamedSharding(mesh, jax.P())
     function = custom_partitioning(lambda x, w: x @ w)
     function.def_partition(
@@ -306,6 +306,40 @@ def test_what_cannot_be_reached_is_refused_and_listed(name):
     expected = reference(function, X, W)
     assert_equal(reference(sk.rewrite(function), X, W), expected)
     assert_equal(reference(rewrite(function, where=lambda entry: entry.plan.kernel != "xla"), X, W), expected)
+
+
+def test_a_branch_for_another_platform_is_not_refused():
+    def function(x, w):
+        return lax.platform_dependent(x, w, tpu=in_pallas, default=jnp.matmul)
+
+    assert len(assert_reached(function, plain)) == 1
+
+
+def test_primitives_with_functions_and_no_products_still_work():
+    def function(x, w):
+        key = jax.random.wrap_key_data(jax.random.key_data(jax.random.key(0)))
+        doubled = jax.pure_callback(lambda x: 2 * x, x, x, vmap_method="sequential")
+        jax.debug.callback(lambda _: None, x)
+        return jnp.split(doubled @ w, 2)[0] + jax.random.randint(key, (2, 6), 0, 9)
+
+    assert len(assert_reached(function, plain, batched)) == 1
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual])
+def test_hidden_products_on_a_mesh(axis_type):
+    def function(x, w):
+        return gradient(rewrite(lambda x, w: jnp.linalg.cholesky(w) * UNKNOWN["no parameters"]()(w, w)))(x, w)
+
+    expected = reference(gradient(lambda x, w: jnp.linalg.cholesky(w) * (w @ w)), X, SPD)
+    mesh = Mesh(np.array(jax.devices("cpu")), ("rows",), axis_types=(AxisType.Auto,))
+    if axis_type == AxisType.Explicit:
+        mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(axis_type,))
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P())
+        args = jax.device_put((X, SPD), jax.P())
+        compiled = jax.jit(mapped if axis_type == AxisType.Manual else function).lower(*args).compile()
+        assert ("jax_splitk_gemm" in compiled.as_text(), " dot(" in compiled.as_text()) == (True, False)
+        assert_close(compiled(*args), expected)
 
 
 def test_a_direct_call_in_a_scalar_body_does_not_abort():

@@ -136,7 +136,8 @@ def test_refs_are_updated():
 
     total = jax.new_ref(jnp.ones((3, 6)))
     rewrite(accumulate)(total, X, W)
-    assert_equal(total[...], X @ W + 1)
+    run(lambda x, w: rewrite(accumulate)(total, x, w), X, W, calls=1)
+    assert_equal(total[...], 2 * X @ W + 1)
 
 
 def test_eager_calls_do_not_recompile(compilations):
@@ -150,6 +151,12 @@ def test_eager_calls_do_not_recompile(compilations):
     compilations.clear()
     assert_equal(rewrite(function)(X + 1, W), np.maximum((X + 1) @ W @ W @ W, 0))
     assert not compilations
+
+
+def test_no_tracer_is_kept():
+    with jax.checking_leaks():
+        function = rewrite(lambda arrays: {"y": with_vjp(arrays["x"], arrays["w"])})
+        assert_equal(run(function, {"x": X, "w": W}), {"y": X @ W})
 
 
 def test_the_original_is_untouched():
@@ -182,7 +189,7 @@ def test_equinox_state():
     def forward(layer, state, x):
         return jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x @ W, state)
 
-    ours = jax.tree.leaves(rewrite(forward)(layer, state, X))
+    ours = jax.tree.leaves(run(lambda state: rewrite(forward)(layer, state, X), state, calls=1))
     assert_close(ours, jax.tree.leaves(reference(lambda state: forward(layer, state, jnp.asarray(X)), state)))
 
 
@@ -221,6 +228,7 @@ def test_nnx_updates_are_kept(nnx, style):
             theirs(X)
     assert_close(values(ours), values(theirs))
     assert ours.layers[1].mean[...].any()
+    assert count_calls(nnx.jit(call).lower(ours, X).as_text()) > 0
 
 
 def test_an_nnx_variable_given_twice_is_one_variable(nnx):
@@ -231,6 +239,13 @@ def test_an_nnx_variable_given_twice_is_one_variable(nnx):
     total = nnx.Variable(jnp.ones((3, 6)))
     rewrite(function)(total, total, X)
     assert_equal(total[...], 2 * (X @ W + 1))
+
+
+def test_plain_jit_loses_nnx_updates_as_it_does_without_rewrite(nnx):
+    model = nnx.BatchNorm(6, rngs=nnx.Rngs(0))
+    for transform in (lambda f: f, rewrite):
+        jax.jit(transform(lambda model, x: model(x @ W)))(model, X)
+        assert not model.mean[...].any()
 
 
 def test_nnx_changes_that_cannot_be_kept_raise(nnx):

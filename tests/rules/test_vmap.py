@@ -5,6 +5,7 @@ import itertools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KERNELS, assert_equal, assert_reads_in_place, integers, reference, run, spec
@@ -64,11 +65,8 @@ def test_every_operand_of_gemm(mapped, config):
 def test_partials(axes):
     function = functools.partial(sk.partials, slices=2)
     a, b = stacked((M, K), axes[0]), stacked((K, N), axes[1])
-    each = [
-        function(*(x if axis is None else x.take(i, axis) for x, axis in zip((a, b), axes, strict=True)))
-        for i in range(3)
-    ]
-    assert_equal(run(jax.vmap(function, axes), a, b, calls=1), np.stack(each))
+    expected = reference(jax.vmap(lambda a, b: jnp.stack([a[:, :64] @ b[:64], a[:, 64:] @ b[64:]]), axes), a, b)
+    assert_equal(run(jax.vmap(function, axes), a, b, calls=1), expected)
 
 
 @pytest.mark.parametrize("axes", [(0, None), (1, 0), (3, 2), (None, 0)])
