@@ -373,17 +373,12 @@ POLICIES = {
 
 @pytest.mark.parametrize(("policy", "products"), POLICIES.values(), ids=POLICIES)
 def test_policies_keep_their_meaning_with_remat3(policy, products):
-    def layer(matmul):
-        return gradient(jax.checkpoint(lambda x, w: jax.jit(matmul)(x, w) ** 2, policy=policy))
+    def step(matmul, transform=plain):
+        return gradient(transform(jax.checkpoint(lambda x, w: matmul(x, w) ** 2, policy=policy)))
 
-    def compiled(function):
-        return jax.jit(function).lower(X, W).compile()
-
+    matmul = functools.partial(sk.matmul, config=KERNELS)
     with option("jax_remat3"):
-        expected = reference(layer(jnp.matmul), X, W)
-        rewritten = gradient(rewrite(jax.checkpoint(lambda x, w: (x @ w) ** 2, policy=policy)))
-        for function in map(compiled, (layer(functools.partial(sk.matmul, config=KERNELS)), rewritten)):
-            assert function.as_text().count('custom_call_target="jax_splitk') == products
-            assert_equal(function(X, W), expected)
-        plain_jax = gradient(jax.checkpoint(lambda x, w: (x @ w) ** 2, policy=policy))
-        assert jax.jit(plain_jax).lower(X, W).as_text().count("stablehlo.dot_general") == products
+        expected = reference(step(jnp.matmul), X, W)
+        assert jax.jit(step(jnp.matmul)).lower(X, W).as_text().count("stablehlo.dot_general") == products
+        for function in (step(matmul), step(jnp.matmul, rewrite)):
+            assert_equal(run(function, X, W, calls=products), expected)
