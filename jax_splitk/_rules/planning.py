@@ -54,7 +54,9 @@ def makers_in(jaxpr: Jaxpr) -> Scope:
 
 def is_offloaded(context: Any) -> bool:
     """Whether an equation with this context is under `compute_on("device_host")`."""
-    return context is not None and context.compute_type == "device_host"
+    if hasattr(context, "compute_type"):
+        return bool(context.compute_type == "device_host")
+    return "device_host" in getattr(context, "configs", ())  # Newer JAX keeps it in a tuple of settings.
 
 
 def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None) -> Plan:

@@ -138,6 +138,11 @@ def test_a_product_on_the_host_is_xlas(compiled):
     assert "host" in compiled["host"].text.lower()
 
 
+def test_report_sees_that_a_product_is_on_the_host():
+    specs = spec(16, K), spec(K, 32)
+    assert [sk.report(f, device="H100")(*specs)[0].plan.kernel == "xla" for f in (sk.matmul, on_host)] == [False, True]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [None, KERNELS])
 def test_a_product_on_the_host_runs(config):
