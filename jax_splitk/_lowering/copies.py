@@ -7,12 +7,16 @@ against the bytes that the product reads, and against the copies that XLA would 
 import dataclasses
 from collections.abc import Sequence
 
+import jax
+
 from jax_splitk._product.history import Making
 
 # The kernels gain about a sixteenth where XLA's dot is at its best, so that much more traffic is the most they can pay.
 _READS_PER_COPIED_BYTE = 16
 _STAYS_IN_CACHE = 4 * 2**20  # A copy up to this size is read back for nothing.
 _LARGEST_COPY = 32 * 2**20
+# Later, XLA's dot pads K and computes in f64 without a copy, and no copy of its own is counted on.
+XLA_MAKES_COPIES = jax.__version_info__ < (0, 12)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +40,11 @@ def copy_reason(*, platform: str, batch: int, m: int, n: int, k: int, factors: S
     else:
         # A product with a vector may become a plain sum, which takes in any history and is never padded.
         matrices = min(m, n) > 1
-        padded = matrices and _xla_pads(batch, m, n, k, max(x.itemsize for x in factors))
+        xla_copies = matrices and XLA_MAKES_COPIES
+        padded = xla_copies and _xla_pads(batch, m, n, k, max(x.itemsize for x in factors))
         in_memory = (Making.STORED, Making.AFTER_A_SUM) if matrices else (Making.STORED,)
         made = [x for x in factors if x.making not in in_memory]
-        copied = sum(x.bytes for x in made if padded or not matrices or not _xla_writes(x))
+        copied = sum(x.bytes for x in made if padded or not xla_copies or not _xla_writes(x))
         # The padded copy of an operand that the kernels need written is no saving: a second product of that operand
         # may stay with XLA, and then there are two.
         if padded and copied <= sum(x.bytes for x in factors if x.making in in_memory):

@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental.compute_on import compute_on
 
 import jax_splitk as sk
+from jax_splitk._lowering.copies import XLA_MAKES_COPIES
 from jax_splitk._product.history import SLICES_IN_PLACE
 
 WORKSPACE = 16 * 2**20  # More than any of these products sets aside, and at most half of what a copy would take.
@@ -66,8 +67,8 @@ MOVED = {
     "widened_in_a_callee": (1, lambda dot, x, w: dot(x, jax.jit(lambda w: w.astype(BF16))(w)), X, W8),
     "small_activations": (1, lambda dot, x, w: dot(jnp.tanh(x), w), X, spec(K, N, dtype=BF16)),
     "one_layer_of_many": (int(SLICES_IN_PLACE), lambda dot, x, w: dot(x, w[1]), X, spec(3, K, N, dtype=BF16)),
-    "padded_by_xla": (1, weighted_gram, spec(500_000, 32), spec(500_000)),
-    "f64": (1, weighted_gram, spec(ROWS, 32, dtype=F64), spec(ROWS, dtype=F64)),
+    "padded_by_xla": (int(XLA_MAKES_COPIES), weighted_gram, spec(500_000, 32), spec(500_000)),
+    "f64": (int(XLA_MAKES_COPIES), weighted_gram, spec(ROWS, 32, dtype=F64), spec(ROWS, dtype=F64)),
     "tanh_gradient": (2, functools.partial(mlp_gradient, jnp.tanh), *mlp(2**18)),
 }
 

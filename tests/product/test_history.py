@@ -23,6 +23,7 @@ from helpers import (
 from jax import lax
 
 import jax_splitk as sk
+from jax_splitk._lowering.copies import XLA_MAKES_COPIES
 
 K = 2**18
 X, Y, W = spec(K, 32), spec(K, 16), spec(32, 32)
@@ -57,7 +58,7 @@ CASES = {
     "short_sum": (False, lambda dot, x, v: dot(x.sum(2).T, v), spec(K, 32, 3), spec(K)),
     "outer_product": (False, lambda dot, u, v, y: dot(u @ v, y), spec(32, 1), spec(1, K), Y),
     "rows_looked_up": (
-        True,
+        XLA_MAKES_COPIES,
         lambda dot, x, i, y: dot(lax.dynamic_slice_in_dim(x, i, K).T, y),
         spec(2 * K, 32),
         spec(dtype=np.int32),
