@@ -12,7 +12,7 @@ from jax_splitk._product.labels import Size
 
 _MOST_SLICES = 528  # Four blocks on each multiprocessor of an H100.
 _SMALLEST_CAP = 8 * 2**20 - 4096
-_LARGEST_CAP = 64 * 2**20
+_LARGEST_CAP = 32 * 2**20
 _FILLS_THE_GPU = 2**19  # Elements of a result: 64 tiles of 64 x 128.
 
 
@@ -30,20 +30,22 @@ def workspace_bytes(
         return 0 if slices == 1 and not forced else slices * one_slice
 
     cap = min_dim(_LARGEST_CAP, max_dim(_SMALLEST_CAP, operand_bytes // 11))
+    if config.batch_invariant and not forced:
+        # The choice is one slice or one for each run, so a result too small to fill the GPU has room for them all.
+        runs, small = _most_invariant_runs(units), _FILLS_THE_GPU * accumulator_bytes
+        if not isinstance(one_slice * runs, int):
+            return min_dim(one_slice, small) * runs
+        if one_slice <= small:
+            return one_slice * runs
     bound = min_dim(cap, one_slice * min_dim(min_dim(units, _MOST_SLICES), cap // one_slice + 1))
-    if config.batch_invariant:
-        # The choice is one slice or one for each run, so a small result must have room for them all.
-        small = max_dim(0, min_dim(1, _FILLS_THE_GPU - one_slice // accumulator_bytes))
-        bound = max_dim(bound, small * one_slice * _most_invariant_runs(units))
     if forced:
         return max_dim(bound, one_slice * max_dim(1, min_dim(2, units)))
     return 0 if isinstance(bound, int) and bound < 2 * one_slice else bound
 
 
 def _most_invariant_runs(units: Size) -> Size:
-    """At least `InvariantRuns` of ffi/layout/partition.h, in a form that takes symbolic sizes."""
-    bounded = (units + _planner.MAX_RUN_UNITS - 1) // _planner.MAX_RUN_UNITS
-    return max_dim(min_dim(units // 8, 4), max_dim(min_dim(units // 16, 128), min_dim(bounded, _planner.MAX_SLICES)))
+    """At least `InvariantRuns` of ffi/layout/partition.h. JAX is very slow on nested symbolic extrema."""
+    return min_dim(units // 16 + 4, units // _planner.MAX_RUN_UNITS + 128)
 
 
 def _round_up(size: Size, multiple: int) -> Size:
