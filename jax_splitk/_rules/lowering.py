@@ -24,12 +24,22 @@ from jax_splitk._rules import sharding
 from jax_splitk._rules.mlir_values import MlirValue
 from jax_splitk._rules.planning import is_offloaded
 from jax_splitk._rules.primitive import product_p
+from jax_splitk._rules.scalar_bodies import enclosing_body, in_scalar_body
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, product: Product) -> Sequence[ir.Value]:
     given: Sequence[Any] = ctx.avals_in
     with allowing_64_bits(product.preferred, product.dtype, *(aval.dtype for aval in given)):
-        return _lower_for_each_platform(ctx, values, product)
+        body = enclosing_body()
+        if body is None:
+            return _lower_for_each_platform(ctx, values, product)
+        if not may_fall_back(product):
+            raise refusal(product, in_scalar_body(body))
+        return _lower_to_dot(ctx, values, product)
+
+
+def _lower_to_dot(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product) -> Sequence[ir.Value]:
+    return _inline(ctx, lambda *arrays: xla.compute(product, product.by_role(arrays)), values, ctx.avals_in)
 
 
 def _lower_for_each_platform(
@@ -63,7 +73,7 @@ def _lower_for(
     avals = sharding.local_types(direct.product, direct.avals) if mode == "explicit" else direct.avals
     call = route(direct.product, avals, platform, direct.facts)
     if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
-        return _inline(ctx, lambda *arrays: xla.compute(product, product.by_role(arrays)), values, given)
+        return _lower_to_dot(ctx, values, product)
 
     if not module.lowering_parameters.for_export and not call.empty:
         _native.require(platform)
