@@ -18,6 +18,8 @@ else
 $(error GPU must be 0 or 1, not "$(GPU)")
 endif
 export JAX_SPLITK_CPU_ONLY
+# SLOW=1 runs the tests that are marked slow too. On a GPU they reach kernels that CI cannot run.
+SLOW ?= $(GPU)
 # The tests' processes share one GPU.
 export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
@@ -31,7 +33,7 @@ demo: install
 	$(VENV)/bin/python -m bench.demo
 
 test: install
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest $(if $(filter 1,$(SLOW)),,-m 'not slow') $(PYTEST_ARGS)
 
 install: $(INSTALLED)
 

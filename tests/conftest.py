@@ -10,10 +10,6 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

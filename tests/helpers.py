@@ -27,6 +27,11 @@ LONG = 8192  # A K at which the default config uses the kernels on every platfor
 ACTIVATIONS = {None: lambda x: x, "relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 
+def slow_after(count, values):
+    """Parameters of a test, of which only the first few run in a quick `make test`."""
+    return [pytest.param(x, marks=[pytest.mark.slow] * (i >= count)) for i, x in enumerate(values)]
+
+
 def integers(*shape, dtype=F32, seed=0):
     """Small enough that every type holds them, tf32 included, and that their sums are exact in f32."""
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)

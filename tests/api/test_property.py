@@ -7,7 +7,7 @@ import random
 import jax
 import numpy as np
 import pytest
-from helpers import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, KERNELS, MIXED, count_calls, integers, wide
+from helpers import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, KERNELS, MIXED, count_calls, integers, slow_after, wide
 from jax import lax
 
 import jax_splitk as sk
@@ -84,7 +84,7 @@ def check(seed):
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
-@pytest.mark.parametrize("first", range(0, 240, 30))
+@pytest.mark.parametrize("first", slow_after(2, range(0, 240, 30)))
 def test_random_calls(first):
     outcomes = []
     with jax.enable_x64(True):

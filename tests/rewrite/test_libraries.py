@@ -107,6 +107,7 @@ def test_numpyro_densities(numpyro, regression):
     assert_close(run(density(rewrite(model)), w, calls=2), reference(density(model), w))
 
 
+@pytest.mark.slow
 def test_numpyro_samples(numpyro, regression):
     model, data = regression
     mcmc = numpyro.infer.MCMC(numpyro.infer.NUTS(rewrite(model)), num_warmup=60, num_samples=40, progress_bar=False)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KERNELS, assert_close, count_calls, integers
+from helpers import KERNELS, assert_close, count_calls, integers, slow_after
 from jax import lax
 from jax.experimental import checkify
 
@@ -153,7 +153,7 @@ def check_all(seeds):
     return taken
 
 
-@pytest.mark.parametrize("first", range(0, 30, 10))
+@pytest.mark.parametrize("first", slow_after(1, range(0, 30, 10)))
 def test_random_programs(first):
     assert check_all(range(first, first + 10)) >= 6
 

@@ -84,6 +84,7 @@ def test_sparsify(kind, use_tracer):
     assert_equal(sparsify(lambda a, b: sk.gemm(a, b, alpha=2.0, bias=B[0]))(a, B), 2 * A @ B + B[0])
 
 
+@pytest.mark.slow
 def test_sparsify_with_a_sparse_result():
     a, b = sparse.BCOO.fromdense(A), sparse.BCOO.fromdense(B)
     assert_equal(sparse.sparsify(sk.matmul)(a, b).todense(), A @ B)

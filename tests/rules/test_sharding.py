@@ -258,6 +258,7 @@ def test_partials_and_reduce(mesh):
         assert_equal(sk.reduce(jax.device_put(sliced, P("x")), bias=args[2]), A @ B + BIAS)
 
 
+@pytest.mark.slow
 def test_the_compilation_cache_tells_products_apart(tmp_path):
     code = """
         import sys, jax, numpy as np, jax_splitk as sk
