@@ -37,19 +37,19 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.slices is not None:
-            object.__setattr__(self, "slices", check_slices(self.slices))
+            object.__setattr__(self, "slices", check_positive("slices", self.slices))
         check_choice("reduction", self.reduction, REDUCTIONS)
         check_choice("swizzle", self.swizzle, SWIZZLES)
         object.__setattr__(self, "batch_invariant", check_flag("batch_invariant", self.batch_invariant))
         object.__setattr__(self, "fallback", check_flag("fallback", self.fallback))
 
 
-def check_slices(slices: Any) -> int:
-    if isinstance(slices, bool) or not hasattr(slices, "__index__"):
-        raise TypeError(f"slices must be an integer, got {slices!r}")
-    if slices < 1:
-        raise ValueError(f"slices must be at least 1, got {slices!r}")
-    return operator.index(slices)
+def check_positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value!r}")
+    return operator.index(value)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> None:

@@ -18,15 +18,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_splitk._config import Config, check_config
 from jax_splitk._jit import call_inlined
 from jax_splitk._product.labels import DimensionNumbers
+from jax_splitk._quantized import Quantized
 from jax_splitk._rewrite.rewriter import rewriter_for
 from jax_splitk._rewrite.tracing import trace
 
+Operand = ArrayLike | Quantized
 OutSharding = NamedSharding | PartitionSpec | None
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Operand,
+    b: Operand,
     *,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -37,7 +39,8 @@ def matmul(
 
     Args:
         a: `[..., m, k]` or `[k]`.
-        b: `[..., k, n]` or `[k]`. Leading dimensions broadcast, and a shared operand is not copied.
+        b: `[..., k, n]` or `[k]`. Leading dimensions broadcast, and a shared operand is not copied. Either operand
+            may be a `Quantized`.
         precision: As in JAX. On a GPU, f32 operands are rounded to tf32 unless it is `"highest"`.
         preferred_element_type: The type of the result. Sums are kept in f32 or wider whatever it is.
         out_sharding: The sharding of the result, on a mesh with explicit axes.
@@ -48,8 +51,8 @@ def matmul(
 
 
 def dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: Operand,
+    rhs: Operand,
     dimension_numbers: DimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,

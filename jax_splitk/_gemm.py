@@ -11,13 +11,14 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_splitk._config import ACTIVATIONS, DEFAULT, Config, check_choice, check_config, check_flag, check_slices
-from jax_splitk._dots import OutSharding
+from jax_splitk._config import ACTIVATIONS, DEFAULT, Config, check_choice, check_config, check_flag, check_positive
+from jax_splitk._dots import Operand, OutSharding
 from jax_splitk._jit import call_inlined
 from jax_splitk._lowering import route
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import BF16, F16, F32, F64, I8, I32, int8_may_wrap, is_float, is_inexact
 from jax_splitk._product.labels import SLICE, Product, Size, explicit_sharding, fresh_labels, relabel
+from jax_splitk._quantized import Quantized
 from jax_splitk._rewrite.substitute import is_unreduced
 from jax_splitk._rules.primitive import bind
 
@@ -25,8 +26,8 @@ Activation = Literal["relu", "gelu", "silu"] | None
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Operand,
+    b: Operand,
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1.0,
@@ -45,7 +46,8 @@ def gemm(
 
     Args:
         a: `[..., m, k]`, or `[..., k, m]` with `trans_a`.
-        b: `[..., k, n]`, or `[..., n, k]` with `trans_b`. Leading dimensions broadcast as in `matmul`.
+        b: `[..., k, n]`, or `[..., n, k]` with `trans_b`. Leading dimensions broadcast as in `matmul`. Either
+            operand may be a `Quantized`.
         c: Broadcasts to the result. Where `beta` is 0, an Inf or NaN in it does not show.
         alpha: A scalar, `[n]` or `[m, 1]`: the scales of quantised operands go here. It may be traced.
         beta: A scalar, which may be traced.
@@ -70,7 +72,8 @@ def gemm(
         "out_sharding": out_sharding,
         "config": check_config(config),
     }
-    return call_inlined(_gemm, (*_arrays(a=a, b=b), *_epilogue_operands(alpha, beta, c, bias)), options)
+    _arrays(**{name: x for name, x in (("a", a), ("b", b)) if not isinstance(x, Quantized)})
+    return call_inlined(_gemm, (a, b, *_epilogue_operands(alpha, beta, c, bias)), options)
 
 
 def partials(
@@ -89,7 +92,7 @@ def partials(
     arguments are those of `gemm`.
     """
     options = {
-        "slices": check_slices(slices),
+        "slices": check_positive("slices", slices),
         "trans_a": check_flag("trans_a", trans_a),
         "trans_b": check_flag("trans_b", trans_b),
         "precision": precision,

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
+from jax_splitk._quantized import Quantized
 from jax_splitk._rules.experimental import register_sparse_rules
 
 source_info_util.register_exclusion(__file__.removesuffix("_jit.py"))  # Errors and reports point at the caller's line.
@@ -37,9 +38,16 @@ def call_inlined(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_WHILE_TRACING)
 def jax_splitk(function: Callable[..., jax.Array], options: Any, order: tuple[int, ...], *distinct: Any) -> jax.Array:
     """Its name is that of an eager call in a profile."""
-    # With jit disabled, operands arrive as they were given.
-    arrays = [jnp.asarray(x) if isinstance(x, np.ndarray | np.generic | int | float | complex) else x for x in distinct]
+    arrays = list(map(_as_array, distinct))
     return function(*(arrays[index] for index in order), **dict(options))
+
+
+def _as_array(x: Any) -> Any:
+    if isinstance(x, Quantized):
+        # No kernel reads block scales. Widened here, it is a computed operand, which the fallback rule weighs.
+        return x.dequantize()
+    # With jit disabled, operands arrive as they were given.
+    return jnp.asarray(x) if isinstance(x, np.ndarray | np.generic | int | float | complex) else x
 
 
 def _is_wrapper(x: Any) -> bool:

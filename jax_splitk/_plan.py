@@ -27,7 +27,8 @@ def plan(
     """How `gemm` would run with these arguments, from the planner that the kernels use.
 
     Args:
-        a, b: Arrays or `jax.ShapeDtypeStruct`s. One object given twice is planned as one array, as in `x.T @ x`.
+        a, b: Arrays, `jax.ShapeDtypeStruct`s or `Quantized`s. One object given twice is planned as one array, as in
+            `x.T @ x`.
         device: A `jax.Device`, or a name such as `"H100"` or `"cpu"`, which needs no GPU. By default, JAX's own.
     """
 

@@ -73,6 +73,10 @@ def is_float(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def is_integer(dtype: np.dtype) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.integer))
+
+
 def is_inexact(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
