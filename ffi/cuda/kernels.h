@@ -8,6 +8,7 @@
 namespace splitk {
 
 const void* WgmmaKernel(const Tile& tile);
+const void* StagedWgmmaKernel(const Tile& tile);
 const void* MmaKernel16Bit(const Tile& tile);
 const void* MmaKernel8Bit(const Tile& tile);
 const void* MmaKernelWide(const Tile& tile);

@@ -54,20 +54,25 @@ struct Terms {
   Real alpha[kCount], addend[kCount];
 };
 
+// What stands in for an operand that is absent. Adding -0 changes no number, not even the sign of a zero.
+SPLITK_INLINE double DefaultOf(const Epilogue& e, Role role) {
+  return role == kAlpha ? e.alpha_value : role == kBeta ? e.beta_value : -0.0;
+}
+
 // `load(matrix, role, values)` reads the matching elements of an operand that is present.
 template <class Real, int kCount, class Load>
 SPLITK_INLINE Terms<Real, kCount> FetchTerms(const Epilogue& e, Load load) {
-  const auto fetch = [&](const Matrix& matrix, Role role, double otherwise, Real(&values)[kCount]) {
-    for (Real& value : values) value = static_cast<Real>(otherwise);
+  const auto fetch = [&](const Matrix& matrix, Role role, Real(&values)[kCount]) {
+    for (Real& value : values) value = static_cast<Real>(DefaultOf(e, role));
     if (matrix.present) load(matrix, role, values);
   };
   Terms<Real, kCount> t;
-  fetch(e.alpha, kAlpha, e.alpha_value, t.alpha);
-  fetch(e.bias, kBias, -0.0, t.addend);
+  fetch(e.alpha, kAlpha, t.alpha);
+  fetch(e.bias, kBias, t.addend);
   if (e.c.present) {
     Real beta[kCount], c[kCount];
-    fetch(e.beta, kBeta, e.beta_value, beta);
-    fetch(e.c, kC, 0, c);
+    fetch(e.beta, kBeta, beta);
+    fetch(e.c, kC, c);
     for (int i = 0; i < kCount; ++i) t.addend[i] = beta[i] == 0 ? t.addend[i] : std::fma(beta[i], c[i], t.addend[i]);
   }
   return t;

@@ -8,15 +8,15 @@
 namespace splitk {
 
 // Shared memory takes about one load instruction in two cycles, however narrow, so an operand gets the widest loads
-// that its layout allows. "Outer" and "inner" say where K is.
+// that its layout allows. The names say which axis is contiguous.
 enum class Reading : uint8_t {
   kMnMajorElements,
   kKMajorElements,
-  kRowPairs,         // K outer. Of each 16 rows a lane has 2g and 2g + 1, not g and g + 8.
-  kDepthPairs,       // K inner.
+  kRowPairs,         // MN-major. Of each 16 rows a lane has 2g and 2g + 1, not g and g + 8.
+  kDepthPairs,       // K-major.
   kMnMajorMatrices,  // ldmatrix. With 8-bit elements, a lane's rows are those of kRowPairs.
   kKMajorMatrices,
-  kPermuted,  // K inner. A lane has k = 4t to 4t + 3, which is right because the other operand is read likewise.
+  kPermuted,  // K-major. A lane has k = 4t to 4t + 3, which is right because the other operand is read likewise.
 };
 
 struct Format {
@@ -72,6 +72,9 @@ constexpr Formats kCommonFormats[] = {
 #undef SPLITK_BYTES
 
 constexpr int kCommonFormatCount = sizeof(kCommonFormats) / sizeof(Formats);
+
+// Stands for an index: the loop in which B is A.
+constexpr int kReadOnce = kCommonFormatCount;
 
 // In kCommonFormats, or -1.
 constexpr int CommonIndex(Math math, Format a, Format b) {

@@ -71,18 +71,26 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     g.a = Boxed(problem, plan, kA, plan.tile_rows);
     g.b = Boxed(problem, plan, kB, plan.tile_cols);
     if (plan.multicast && !g.b.mn_major) g.b.box_lines /= 2;
-    g.interleaved = g.a.element_bytes != 2;
+    g.interleaved = g.a.element_bytes == 4 || (g.a.element_bytes == 1 && g.a.mn_major);
     if (TileOf(problem, plan).rewrites_b()) g.buffer_bytes = 2 * plan.tile_cols * plan.stage_k * sizeof(float);
   } else {
-    const int parts = plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols);
-    g.threads = kLoadThreads + (plan.kernel == Kernel::kFma ? 1 : parts) * plan.k_warps * 32;
+    const int parts = plan.kernel == Kernel::kFma ? 1
+                      : plan.kernel == Kernel::kMma
+                          ? plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols)
+                          : plan.warp_rows / kFragmentRows;
+    g.threads = kLoadThreads + parts * plan.k_warps * 32;
+    if (plan.kernel == Kernel::kStagedWgmma) {
+      const int planes = MathOf(problem, plan.kernel) == Math::kTf32x3 ? 2 : 1;
+      g.buffer_bytes = 2 * plan.k_warps * planes * plan.warp_cols * kSwizzledLine;
+    }
     g.a = Staged(problem, plan, kA, a_rows);
     g.b = Staged(problem, plan, kB, plan.tile_cols);
     g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
                     (g.a.format.reading == Reading::kMnMajorMatrices && g.a.element_bytes == 1);
     if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem, plan.kernel), g.a.format, g.b.format);
+    if (one_part && parts == 1 && TileOf(problem, plan).reads_once()) g.common_index = kReadOnce;
   }
-  if (g.a.swizzled || g.b.swizzled) {
+  if (g.a.swizzled || g.b.swizzled || g.buffer_bytes > 0) {
     // The pattern repeats every eight lines, and is tied to the address.
     for (StagedOperand* operand : {&g.a, &g.b}) operand->bytes = RoundUp(operand->bytes, 8 * kSwizzledLine);
   }

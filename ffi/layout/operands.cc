@@ -85,7 +85,7 @@ int PaddedPitch(const StagedOperand& operand, bool tma) {
 Reading ReadingOf(const Problem& problem, const Plan& plan, Role role, const StagedOperand& operand) {
   const int size = operand.element_bytes;
   const Reading by_element = operand.mn_major ? Reading::kMnMajorElements : Reading::kKMajorElements;
-  if (plan.kernel != Kernel::kMma || size == 8) return by_element;
+  if (plan.kernel == Kernel::kFma || size == 8) return by_element;
   if (SizeOf(problem.a.dtype) == 1 && !problem.options.batch_invariant && !MnMajor(problem.a) && !MnMajor(problem.b) &&
       Aligned(problem, kA) && Aligned(problem, kB)) {
     return Reading::kPermuted;
@@ -194,7 +194,7 @@ StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int ti
                      operand.pitch / size >> operand.log2_packing <= kMaxBox;
   if (operand.mn_major && operand.line_stride == operand.line_bytes) {
     const int tolerated = std::max(FreeConflicts(operand), Conflicts(operand, operand.pitch));
-    operand.flat = plan.kernel != Kernel::kMma || operand.line_bytes < (plan.tma && !boxes ? kMostFlatLine : 64) ||
+    operand.flat = plan.kernel == Kernel::kFma || operand.line_bytes < (plan.tma && !boxes ? kMostFlatLine : 64) ||
                    Conflicts(operand, operand.line_bytes) <= tolerated;
     if (operand.flat) operand.pitch = operand.line_bytes;
   }

@@ -24,10 +24,10 @@ struct Workspace {
   int64_t bytes = 0;
 };
 
-enum class Kernel : uint8_t { kCpu, kWgmma, kMma, kFma, kGemv };
+enum class Kernel : uint8_t { kCpu, kWgmma, kStagedWgmma, kMma, kFma, kGemv };
 
 constexpr const char* NameOf(Kernel kernel) {
-  constexpr const char* kNames[] = {"cpu", "wgmma", "mma", "fma", "gemv"};
+  constexpr const char* kNames[] = {"cpu", "wgmma", "staged_wgmma", "mma", "fma", "gemv"};
   return kNames[static_cast<int>(kernel)];
 }
 

@@ -31,14 +31,14 @@ constexpr int kGemvWarps = 4;
 // The fma kernel's threads along one side of its tile: a power of two, so that shuffles can add across the rest.
 constexpr int FmaThreads(int extent) { return extent <= kFmaTile ? 1 : 2 * FmaThreads(CeilDiv(extent, 2)); }
 
-// What one warpgroup (wgmma) or one warp (mma) holds. A block arranges several of them at run time.
+// What one warpgroup (wgmma), one team (staged wgmma) or one warp (mma) holds. A block arranges them at run time.
 struct Tile {
   Kernel kernel;
   Math math;
   int rows, cols;
 
   constexpr int accumulator_registers() const {
-    return rows * cols / (kernel == Kernel::kWgmma ? 128 : 32) *
+    return (kernel == Kernel::kMma ? rows * cols / 32 : cols / 2) *
            (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
   }
 
@@ -54,6 +54,11 @@ struct Tile {
     return kernel == Kernel::kWgmma && cols >= kLeastMulticastCols && !widens() && !rewrites_b();
   }
 
+  // Whether an mma tile that covers a whole Gram matrix has a loop that reads its operand once.
+  constexpr bool reads_once() const {
+    return kernel == Kernel::kMma && rows == cols && !widens() && math != Math::kFp8 && math != Math::kInt8;
+  }
+
   // Whether a wgmma tile has the registers to apply an epilogue by itself.
   constexpr bool fuses_epilogue() const { return cols <= 16; }
 
@@ -66,6 +71,7 @@ struct Tile {
   // latencies.
   constexpr int step_k() const {
     if (kernel == Kernel::kWgmma) return math == Math::kTf32 && cols > 32 ? 32 : 64;
+    if (kernel == Kernel::kStagedWgmma) return math == Math::kTf32 || math == Math::kTf32x3 ? 32 : 64;
     const int fragments = rows * cols / (kFragmentRows * kFragmentCols);
     if (math == Math::kTf32 || math == Math::kTf32x3 || math == Math::kF64) return fragments <= 2 ? 32 : 16;
     return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
@@ -75,6 +81,7 @@ struct Tile {
   // of the reduce kernel.
   constexpr int registers() const {
     const int sums = accumulator_registers();
+    if (kernel == Kernel::kStagedWgmma) return sums > 32 || math == Math::kTf32x3 ? 168 : 144;
     if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
     if (rewrites_b()) return sums <= 4 ? 128 : 144;
     if (kernel == Kernel::kWgmma && widens()) return sums <= 16 ? 128 : sums <= 32 ? 144 : 168;
@@ -87,9 +94,11 @@ struct Tile {
 #define SPLITK_WGMMA(math, cols) {Kernel::kWgmma, math, 64, cols}
 #define SPLITK_WGMMA_TILES(math) \
   SPLITK_WGMMA(math, 8), SPLITK_WGMMA(math, 16), SPLITK_WGMMA(math, 32), SPLITK_WGMMA(math, 64)
+#define SPLITK_STAGED(math, rows, cols) {Kernel::kStagedWgmma, math, rows, cols}
+#define SPLITK_STAGED_TILES(math) SPLITK_STAGED(math, 64, 64), SPLITK_STAGED(math, 128, 128)
 #define SPLITK_MMA(math, rows, cols) {Kernel::kMma, math, rows, cols}
-#define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 64, 32)
-#define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 48, 40), SPLITK_MMA(math, 32, 56)
+#define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 64, 32)
+#define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 48, 40)
 
 constexpr Tile kTiles[] = {
     SPLITK_WGMMA_TILES(Math::kF16), SPLITK_WGMMA(Math::kF16, 128), SPLITK_WGMMA(Math::kF16, 256),
@@ -98,11 +107,17 @@ constexpr Tile kTiles[] = {
     SPLITK_WGMMA_TILES(Math::kSplitBF16),
     SPLITK_WGMMA_TILES(Math::kByteF16), SPLITK_WGMMA(Math::kByteF16, 128),
     SPLITK_WGMMA_TILES(Math::kByteBF16), SPLITK_WGMMA(Math::kByteBF16, 128),
-    SPLITK_MMA_TILES(Math::kF16), SPLITK_FITTED_TILES(Math::kF16), SPLITK_MMA(Math::kF16, 32, 40),
-    SPLITK_MMA_TILES(Math::kBF16), SPLITK_FITTED_TILES(Math::kBF16), SPLITK_MMA(Math::kBF16, 32, 40),
+    SPLITK_STAGED_TILES(Math::kF16), SPLITK_STAGED_TILES(Math::kBF16), SPLITK_STAGED_TILES(Math::kTf32),
+    SPLITK_STAGED_TILES(Math::kTf32x3), SPLITK_STAGED(Math::kTf32x3, 128, 64), SPLITK_STAGED(Math::kTf32x3, 128, 96),
+    SPLITK_STAGED(Math::kFp8, 128, 64), SPLITK_STAGED(Math::kFp8, 128, 128),
+    SPLITK_MMA_TILES(Math::kF16), SPLITK_FITTED_TILES(Math::kF16),
+    SPLITK_MMA(Math::kF16, 32, 40), SPLITK_MMA(Math::kF16, 32, 56),
+    SPLITK_MMA_TILES(Math::kBF16), SPLITK_FITTED_TILES(Math::kBF16),
+    SPLITK_MMA(Math::kBF16, 32, 40), SPLITK_MMA(Math::kBF16, 32, 56),
     SPLITK_MMA_TILES(Math::kTf32), SPLITK_FITTED_TILES(Math::kTf32), SPLITK_MMA(Math::kTf32, 32, 24),
-    SPLITK_MMA(Math::kTf32x3, 16, 8), SPLITK_MMA(Math::kTf32x3, 32, 32), SPLITK_FITTED_TILES(Math::kTf32x3),
-    SPLITK_MMA(Math::kF64, 16, 8), SPLITK_MMA(Math::kF64, 32, 32), SPLITK_FITTED_TILES(Math::kF64),
+    SPLITK_MMA(Math::kTf32x3, 16, 8), SPLITK_FITTED_TILES(Math::kTf32x3),
+    SPLITK_MMA(Math::kF64, 16, 8), SPLITK_FITTED_TILES(Math::kF64),
+    SPLITK_MMA(Math::kF64, 32, 56), SPLITK_MMA(Math::kF64, 48, 24),
     SPLITK_MMA_TILES(Math::kByteF16), SPLITK_MMA(Math::kByteF16, 64, 16),
     SPLITK_MMA_TILES(Math::kByteBF16), SPLITK_MMA(Math::kByteBF16, 64, 16),
     SPLITK_MMA_TILES(Math::kFp8), SPLITK_MMA(Math::kFp8, 64, 16),
@@ -112,11 +127,23 @@ constexpr Tile kTiles[] = {
 
 #undef SPLITK_WGMMA
 #undef SPLITK_WGMMA_TILES
+#undef SPLITK_STAGED
+#undef SPLITK_STAGED_TILES
 #undef SPLITK_MMA
 #undef SPLITK_MMA_TILES
 #undef SPLITK_FITTED_TILES
 
 constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
+
+// Whether the wgmma kernel multiplies aligned operands of these types. It widens 8-bit rows, beside K-major columns.
+constexpr bool WgmmaTakes(DType a, DType b, bool b_mn_major) {
+  const TypePair* const pair = FindTypePair(a, b);
+  for (const Tile& tile : kTiles) {
+    if (pair && tile.kernel == Kernel::kWgmma && tile.math == pair->math)
+      return !tile.widens() || (SizeOf(a) == 1 && !b_mn_major);
+  }
+  return false;
+}
 
 inline Tile TileOf(const Problem& problem, const Plan& plan) {
   return {plan.kernel, MathOf(problem, plan.kernel), plan.warp_rows, plan.warp_cols};

@@ -176,6 +176,9 @@ class Product:
     def candidates(self):
         return _planner.candidates(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
 
+    def geometry(self, plan):
+        return _planner.geometry(self.call, plan)
+
     def run(self, plan=None):
         plan = plan or _planner.plan(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
         size = plan.workspace_bytes

@@ -25,6 +25,7 @@ PROBLEMS = [
     (F32, F32, (9,), 12, 1, 200, "NN", {}),
     (F32, F32, (), 3, 3, 9001, "TN", {}),
     (F32, F32, (), 64, 40, 1030, "TN", {"highest": True}),
+    (F32, F32, (), 150, 0, 530, "TN", {"highest": True}),
     (F32, F32, (), 257, 5, 1030, "TN", {}),
     (F64, F64, (), 37, 0, 1001, "NT", {}),
     (F32, F32, (), 128, 128, 2560, "TN", {"slices": 40, "reduction": "workspace"}),
@@ -41,9 +42,9 @@ PROBLEMS = [
 def misleads_racecheck(plan, types):
     """racecheck misses a block's barrier if some warps pass a named barrier while the others already wait there.
 
-    The wgmma tiles for f32 do that before they reduce in a cluster. Their inbox is the same code as every other tile's.
+    The wgmma tiles that rewrite B do that before they reduce in a cluster. That code is every other tile's too.
     """
-    return plan.kernel == "wgmma" and F32 in types and plan.cluster > 1
+    return plan.cluster > 1 and (plan.kernel == "staged_wgmma" or (plan.kernel == "wgmma" and F32 in types))
 
 
 def run_everything(tool):
@@ -59,7 +60,7 @@ def run_everything(tool):
                 continue
             product.check(plan)
             seen.add(kind)
-    assert {kernel for kernel, _, _ in seen} == {"wgmma", "mma", "fma", "gemv"}
+    assert {kernel for kernel, _, _ in seen} == {"wgmma", "staged_wgmma", "mma", "fma", "gemv"}
 
     partials, out = Memory("cuda", np.ones((40, 5, 7), np.float32)), Memory("cuda", np.zeros((5, 7), np.float32))
     source = _planner.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)

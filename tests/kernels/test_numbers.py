@@ -142,12 +142,15 @@ def test_nan_and_inf_stay_in_their_rows(back_end, layout, dtype, highest):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_gram_matrices_are_exactly_symmetric(back_end, layout, dtype, highest):
     rng = np.random.default_rng(3)
+    tf32 = back_end == "cuda" and dtype == F32 and not highest
+    tolerance = 1e-14 if dtype == F64 else 1e-4 if tf32 else 1.5e-6 if dtype == F32 else 2e-5
     for m in (3, 8, 24, 37, 64, 200):
         product = Product(back_end, normal(rng, (m, 3000), dtype), None, layout, highest=highest)
         for plan in each_tile(product.candidates()):
             result = product.run(plan)
             np.testing.assert_array_equal(result, result.T, repr(plan))
-            np.testing.assert_allclose(result, product.exact, atol=0.5 if dtype == F32 else 0.05, err_msg=repr(plan))
+            # The diagonal, near 3000, is the largest sum.
+            np.testing.assert_allclose(result, product.exact, rtol=0, atol=3000 * tolerance, err_msg=repr(plan))
 
 
 @pytest.mark.parametrize(("a_type", "b_type", "highest"), TYPES)

@@ -37,14 +37,24 @@ OPERANDS = {
 }
 
 
+def check_all(product, plans, named, hopper_only=False):
+    """Checks the plans, and that the path which the test names is among them."""
+    assert any(map(named, plans)) or (hopper_only and not device_of("cuda").hopper)
+    for plan in plans:
+        product.check(plan)
+
+
 @pytest.mark.parametrize(("kernel", "math", "rows", "cols"), _planner.tiles())
 def test_tile(kernel, math, rows, cols):
     hopper = device_of("cuda").hopper
-    if kernel == "wgmma" and not hopper:
+    if "wgmma" in kernel and not hopper:
         pytest.skip("needs Hopper")
     rng = np.random.default_rng(0)
     sizes = [(3 * rows + 16, max(2 * cols, 16), 4240)]
-    if kernel == "mma":
+    if kernel == "staged_wgmma":
+        # With the second, the block's tile is smaller than the compiled one.
+        sizes = [(3 * rows, 2 * cols, 4240), (2 * rows - 32, 2 * cols - 32, 4160)]
+    if kernel != "wgmma":
         # Odd, even, and one operand aligned: with the layouts, every reading and every common pair of formats.
         sizes += [
             (3 * rows - 5, 2 * cols - 1, 4229),
@@ -57,8 +67,8 @@ def test_tile(kernel, math, rows, cols):
                 continue  # That is split_bf16.
             a, b = integers(rng, (m, k), a_type), integers(rng, (k, n), b_type)
             for i, layout in enumerate(LAYOUTS):
-                if kernel == "wgmma" and math.startswith("byte") and layout != "TT":
-                    continue  # It takes weights with K outermost, and activations with K innermost.
+                if kernel == "wgmma" and math.startswith("byte") and layout[1] != "T":
+                    continue  # It takes K-major activations.
                 seen = set()
                 for options in ({"swizzle": "identity"}, {"swizzle": "horizontal", "slices": 3}):
                     product = Product("cuda", a, b, layout, highest=math == "tf32x3", trans_out=i % 2 == 1, **options)
@@ -105,10 +115,12 @@ def test_swizzled_bytes(k, a_type, b_type, layout):
     """Aligned 8-bit operands are swizzled where a tile's lines are a multiple of 128 bytes."""
     rng = np.random.default_rng(3)
     product = Product("cuda", integers(rng, (24, k), a_type), integers(rng, (k, 656), b_type), layout)
-    for plan in one_of_each(
+    plans = one_of_each(
         product.candidates(), lambda p: (p.kernel, p.swap, p.warp_rows, p.warp_cols, p.tile_rows, p.stage_k)
-    ):
-        product.check(plan)
+    )
+    check_all(
+        product, plans, lambda plan: plan.kernel == "mma" and product.geometry(plan).swizzled[0], hopper_only=True
+    )
 
 
 @pytest.mark.parametrize("swizzle", ["identity", "horizontal"])
@@ -118,8 +130,8 @@ def test_many_tiles(layout, swizzle):
     rng = np.random.default_rng(2)
     a, b = integers(rng, (2, 1304, 136), BF16), integers(rng, (2, 136, 1416), BF16)
     product = Product("cuda", a, b, layout, swizzle=swizzle)
-    for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, plan.multicast)):
-        product.check(plan)
+    plans = one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.swap, plan.multicast))
+    check_all(product, plans, lambda plan: min(product.geometry(plan).tiles) > 8)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64, I8])
@@ -129,8 +141,8 @@ def test_long_unaligned_lines(layout, dtype):
     rng = np.random.default_rng(4)
     m, n = (515, 259) if layout == "TN" else (19, 7)
     product = Product("cuda", integers(rng, (5, m, 4099), dtype), integers(rng, (5, 4099, n), dtype), layout)
-    for plan in one_of_each(product.candidates(), lambda p: (p.swap, p.tile_rows, p.tile_cols, p.stage_k > 64)):
-        product.check(plan)
+    plans = one_of_each(product.candidates(), lambda p: (p.swap, p.tile_rows, p.tile_cols, p.stage_k > 64))
+    check_all(product, plans, lambda plan: "tma_bulk" in product.geometry(plan).copies, hopper_only=True)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
@@ -147,8 +159,13 @@ def test_the_epilogue_of_one_narrow_slice(m, n, weights, activation, dtype):
         {"alpha": integers(rng, (n,), dtype), "c": integers(rng, (m, n), dtype)},
     ):
         product = Product("cuda", a, b, slices=1, activation=activation, **options)
-        for plan in one_of_each(product.candidates(), lambda p: (p.kernel, p.swap, p.tile_cols, p.workspace)):
-            product.check(plan)
+        plans = one_of_each(product.candidates(), lambda p: (p.kernel, p.swap, p.tile_cols, p.workspace))
+        exit = "through_shared" if "c" in options else "to_output"
+
+        def named(plan, product=product, exit=exit):
+            return plan.kernel == "wgmma" and plan.tile_cols <= 16 and product.geometry(plan).exit == exit
+
+        check_all(product, plans, named, hopper_only=True)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F64, I8])
@@ -159,3 +176,13 @@ def test_every_depth_of_the_workspace(slices, dtype):
     a, b = integers(rng, (72, 19200), dtype), integers(rng, (19200, 100), dtype)
     Product("cuda", a, b, "TN", slices=slices, reduction="workspace").check()
     Product("cuda", a, None, "TN", slices=slices, reduction="workspace").check()
+
+
+@pytest.mark.parametrize(("dtype", "highest"), [(BF16, False), (F32, False), (F32, True), (E4M3, False)])
+@pytest.mark.parametrize("layout", ["TN", "NT"])
+@pytest.mark.parametrize("m", [31, 58, 64, 95, 128, 150, 299])
+def test_gram_matrices_read_the_diagonal_once(m, layout, dtype, highest):
+    a = integers(np.random.default_rng(7), (2, m, 2048 if m % 64 == 0 else 2077), dtype)
+    product = Product("cuda", a, None, layout, highest=highest)
+    plans = one_of_each(product.candidates(), lambda p: (p.kernel, p.kernel == "mma" or p.tile_rows, reduction_of(p)))
+    check_all(product, plans, lambda plan: plan.kernel == "staged_wgmma", hopper_only=True)

@@ -1,5 +1,7 @@
 #include "ffi/cuda/host/handler.h"
 
+#include <atomic>
+
 #include "ffi/call/overlap.h"
 #include "ffi/call/xla_call.h"
 #include "ffi/cuda/host/launch.h"
@@ -23,8 +25,11 @@ void* TakeRoom(Workspace& workspace, int64_t bytes) {
   return static_cast<char*>(workspace.data) + workspace.bytes;
 }
 
+std::atomic<int64_t> handled_calls = 0;
+
 template <Kind kKind>
 ffi::Error Handle(cudaStream_t stream, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
+  handled_calls.fetch_add(1, std::memory_order_relaxed);
   return Guarded([&] {
     const XlaCall decoded = Decode(kKind, args, rets, attrs);
     Enqueue(decoded.call, std::nullopt, decoded.workspace, stream);
@@ -56,6 +61,8 @@ void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace worksp
     Check(cudaMemcpyAsync(out.data, written, BytesOf(out), cudaMemcpyDeviceToDevice, stream), "copying the result");
   }
 }
+
+int64_t HandledCalls() { return handled_calls; }
 
 XLA_FFI_Handler* CudaHandlerOf(Kind kind) {
   if (kind == Kind::kGemm) return Entry<Kind::kGemm>;

@@ -13,6 +13,9 @@ namespace splitk {
 
 XLA_FFI_Handler* CudaHandlerOf(Kind kind);
 
+// How often XLA has called a handler. The replay of a CUDA graph calls none.
+int64_t HandledCalls();
+
 // Checks a call and puts it on a stream of the current device, with the planner's choice unless `plan` is given.
 void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream);
 

@@ -132,7 +132,7 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
     source.segment = Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX);
   }
   const auto along = [&](int tile, int warp) {
-    return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : tile / warp);
+    return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : CeilDiv(tile, warp));
   };
   params.stage_k = plan.stage_k;
   params.common_index = g.common_index;
@@ -144,6 +144,7 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
 const void* StagedKernel(const Problem& p, const Plan& plan) {
   if (plan.kernel == Kernel::kFma) return FmaKernel(p.a.dtype);
   const Tile tile = TileOf(p, plan);
+  if (plan.kernel == Kernel::kStagedWgmma) return StagedWgmmaKernel(tile);
   if (SizeOf(p.a.dtype) == 1) return MmaKernel8Bit(tile);
   return tile.math == Math::kF16 || tile.math == Math::kBF16 ? MmaKernel16Bit(tile) : MmaKernelWide(tile);
 }

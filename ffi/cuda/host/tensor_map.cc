@@ -56,7 +56,7 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
   add_axis(layout.mn_major ? problem.k : rows, layout.line_stride, layout.box_lines);
   add_axis(span, least * layout.element_bytes, 1);
 
-  // With K innermost the next stage wants the rest of the 256 bytes, and memory delivers them faster together.
+  // Of a K-major operand the next stage wants the rest of the 256 bytes, and memory delivers them faster together.
   const CUtensorMapL2promotion promotion =
       layout.mn_major ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,

@@ -1,50 +1,18 @@
-// The mma.sync kernel, for sm_80 and later and for any size, alignment and type. Only the warp's tile is compiled in:
-// the planner arranges up to eight such warps along M, N and K, which is how a block fits a width like 37 or 100.
+// The mma.sync kernel, for sm_80 and later and for any size, alignment and type.
+//
+// Layout. A stage holds both operands as they lie in memory, with padded lines (layout/operands.h), and the readers
+// convert them on the way to registers. Only the warp's tile is compiled in: the planner arranges up to eight such
+// warps along M, N and K, which is how a block fits a width like 37 or 100. The warps along K take steps in turn.
+//
+// Barriers. A stage is `full` when its loading warp has arrived and its bytes have landed, and `empty` when every
+// computing thread has read its last step there. The computing warps never wait for each other before the reduction.
 #pragma once
 
 #include "ffi/cuda/kernels.h"
+#include "ffi/cuda/mma/non_finite.cuh"
 #include "ffi/cuda/mma/warp_math.cuh"
 
 namespace splitk {
-
-// Redoes every sum of one run that is not finite in plain f32, straight from global memory, so that Inf, NaN and
-// overflow behave as they do there. The warp's steps start at `steps.begin` and are `stride` apart.
-template <int kRows, int kCols, int kStepK>
-SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedParams& p, const Block& block, int row,
-                                 int col, Range steps, int stride) {
-  constexpr int kCount = kRows * kCols * 4;
-  float probe = 0;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) probe = fmaf(sums[i / 4][i % 4], 0.f, probe);
-  if (probe == 0) return;
-
-  float copy[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) copy[i] = sums[i / 4][i % 4];
-#pragma unroll 1
-  for (int i = 0; i < kCount; ++i) {
-    const Place<4> place(p.to, block.row + row + i / 4 / kCols * kFragmentRows,
-                         block.col + col + i / 4 % kCols * kFragmentCols, Lane());
-    const int m = place.row + i / 2 % 2 * place.row_step, n = place.col + i % 2;
-    if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
-    const StagedSource &a = p.sources[kA], &b = p.sources[kB];
-    const char* const a_row = RowAddress(a, p.to.batch, kA, block.entry, m);
-    const char* const b_row = RowAddress(b, p.to.batch, kB, block.entry, n);
-    float sum = 0;
-#pragma unroll 1
-    for (int step = steps.begin; step < steps.end && sum == sum; step += stride) {
-      const int end = min(step + kStepK, steps.end);
-#pragma unroll 4
-      for (int k = step; k < end; ++k) {
-        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.layout.format.dtype, 0),
-                   LoadAs<float>(b_row + k * b.k_bytes, b.layout.format.dtype, 0), sum);
-      }
-    }
-    copy[i] = sum;
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i / 4][i % 4] = copy[i];
-}
 
 // Calls `loop` with entry `index` of kCommonFormats, as types. Returns false if there is no such entry.
 template <Math kMath, int kCols, int kIndex = 0, class Loop>
@@ -67,6 +35,7 @@ template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, 
 __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ StagedParams p) {
   using WarpMath = WarpMathOf<kMath, kRows, kCols, kStepK / 16>;
   using Acc = typename WarpMath::Acc;
+  constexpr bool kReadsOnce = Tile{Kernel::kMma, kMath, kRows * kFragmentRows, kCols * kFragmentCols}.reads_once();
   PrefetchMaps(p);
   const int warp = Warp() - kLoadWarps;
   const Block block(p.schedule);
@@ -120,7 +89,9 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Staged
     for (int run = 0; run < runs.count(); ++run) {
       run_end = min(run_end + runs.Next() * kUnit, slice.end);
       const int run_begin = k;
-      if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
+      if (kReadsOnce && common_index == kReadOnce) {
+        if constexpr (kReadsOnce) multiply_run(p.sources[kA].layout.format, SameAsA{}, true);
+      } else if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
         multiply_run(p.sources[kA].layout.format, p.sources[kB].layout.format, wanted);
       }
       if constexpr (kMath == Math::kTf32x3) {

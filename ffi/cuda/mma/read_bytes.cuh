@@ -110,12 +110,16 @@ class ByteReader : Cursor {
   // two words, the first has k = 2t of both rows and then 2t + 1, and the second the same for 2t + 8.
   template <int kDepth, int kStrips>
   SPLITK_DEVICE void LoadTransposed(uint32_t (&m)[kDepth][kStrips], int at) const {
-    static_assert(kStrips == 4 || kStrips == 8);
+    static_assert(kStrips == 2 || kStrips == 4 || kStrips == 8);
 #pragma unroll
-    for (int i = 0; i < kDepth * kStrips; i += 4) {
+    for (int i = 0; i < kDepth * kStrips; i += kStrips == 2 ? 2 : 4) {
       const int d = i / kStrips, s = i % kStrips;
       const uint32_t from = ptx::SharedAddress(shared_memory) + at + 16 * d * pitch_ + s / 4 * step_;
-      ptx::LoadMatrices<true>(from, m[d][s], m[d][s + 1], m[d][s + 2], m[d][s + 3]);
+      if constexpr (kStrips == 2) {
+        ptx::LoadMatrices<true>(from, m[d][0], m[d][1]);
+      } else {
+        ptx::LoadMatrices<true>(from, m[d][s], m[d][s + 1], m[d][s + 2], m[d][s + 3]);
+      }
     }
   }
 

@@ -11,6 +11,28 @@
 
 namespace splitk {
 
+// In place of B's format, for a square tile on the diagonal of a Gram matrix: B is the registers that A was read into,
+// and the fragments wholly under the diagonal are left out.
+struct SameAsA {};
+
+template <class B>
+SPLITK_DEVICE constexpr bool Needed(int fragment_row, int fragment_col) {
+  return !std::is_same_v<B, SameAsA> || fragment_row * kFragmentRows < (fragment_col + 1) * kFragmentCols;
+}
+
+// `load_b(format)` and `load_a()` fill `b` and `a`.
+template <class B, class ARegisters, class BRegisters, class LoadA, class LoadB>
+SPLITK_DEVICE void LoadBoth(const ARegisters& a, BRegisters& b, B b_format, LoadA load_a, LoadB load_b) {
+  if constexpr (std::is_same_v<B, SameAsA>) {
+    load_a();
+    static_assert(sizeof(a) == sizeof(b));
+    memcpy(b, a, sizeof(b));
+  } else {
+    load_b(b_format);
+    load_a();
+  }
+}
+
 // f16 and bf16, with 8-bit operands widened to them.
 template <bool kBF16, bool kByteA, bool kByteB, int kRows, int kCols, int kDepth>
 class HalfMath {
@@ -23,11 +45,13 @@ class HalfMath {
   template <class A, class B>
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     uint32_t a[kDepth][kRows * 2][2], b[kDepth][kCols][2];
-    Load<kByteB>(b_, b_format, b, stage, k);
-    Load<kByteA>(a_, a_format, a, stage, k);
+    LoadBoth(
+        a, b, b_format, [&] { Load<kByteA>(a_, a_format, a, stage, k); },
+        [&](auto format) { Load<kByteB>(b_, format, b, stage, k); });
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols * 2, j = f % kCols;
+      if (!Needed<B>(i / 2, j)) continue;
       ptx::MmaHalf<kBF16>(sums[f], a[d][i][0], a[d][i + 1][0], a[d][i][1], a[d][i + 1][1], b[d][j][0], b[d][j][1]);
     }
   }
@@ -99,39 +123,44 @@ struct Tf32Math : FloatMath {
   template <class A, class B>
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
-    b_.Load<true>(b_format, b, stage, k);
-    a_.Load<true>(a_format, a, stage, k);
+    LoadBoth(
+        a, b, b_format, [&] { a_.Load<true>(a_format, a, stage, k); },
+        [&](auto format) { b_.Load<true>(format, b, stage, k); });
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols);
-      Multiply(sums[f], a[d] + f / kCols * 2, b[d][f % kCols]);
+      if (Needed<B>(f / kCols, f % kCols)) Multiply(sums[f], a[d] + f / kCols * 2, b[d][f % kCols]);
     }
   }
 };
 
+// x = high + low / kLowScale. The scale lets `low` keep its bits when x is near the least normal number.
+constexpr float kLowScale = 0x1p13f;
+
+SPLITK_DEVICE void SplitTf32(float x, float& high, float& low) {
+  high = ptx::RoundToTf32(x);
+  low = (x - high) * kLowScale;
+}
+
 // f32 accuracy from three tf32 products: with x = high + low, all but low * low.
-//  - `low` is scaled up, so that it keeps its bits when x is near the least normal number.
 //  - The two cross terms are made apart and then added, so swapping the operands changes no bit.
 //  - Each step's result is added outside the tensor core, which would truncate.
 // Inf, NaN and numbers that round up to Inf all make a sum that is not finite, and the kernel then redoes it.
 template <int kRows, int kCols, int kDepth>
 struct Tf32x3Math : FloatMath {
   using FloatMath::FloatMath;
-  static constexpr float kScale = 0x1p13f;
 
   static SPLITK_DEVICE void Split(const float (&x)[4], float (&high)[4], float (&low)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      high[i] = ptx::RoundToTf32(x[i]);
-      low[i] = (x[i] - high[i]) * kScale;
-    }
+    for (int i = 0; i < 4; ++i) SplitTf32(x[i], high[i], low[i]);
   }
 
   template <class A, class B>
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
-    a_.Load<false>(a_format, a, stage, k);
-    b_.Load<false>(b_format, b, stage, k);
+    LoadBoth(
+        a, b, b_format, [&] { a_.Load<false>(a_format, a, stage, k); },
+        [&](auto format) { b_.Load<false>(format, b, stage, k); });
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       float a_high[kRows * 2][4], a_low[kRows * 2][4];
@@ -143,12 +172,13 @@ struct Tf32x3Math : FloatMath {
         Split(b[d][j], b_high, b_low);
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
+          if (!Needed<B>(i, j)) continue;
           float first[4] = {}, second[4] = {}, main[4] = {};
           Multiply(first, a_low + 2 * i, b_high);
           Multiply(second, a_high + 2 * i, b_low);
           Multiply(main, a_high + 2 * i, b_high);
 #pragma unroll
-          for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kScale, main[e]);
+          for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kLowScale, main[e]);
         }
       }
     }
@@ -189,8 +219,9 @@ class DoubleMath {
 #pragma unroll 1
     for (int part = 0; part < 16 * kDepth; part += 4 * kValues) {
       double a[kRows * 2][kValues], b[kCols][kValues];
-      b_.Load(b_format, b, stage, k + part);
-      a_.Load(a_format, a, stage, k + part);
+      LoadBoth(
+          a, b, b_format, [&] { a_.Load(a_format, a, stage, k + part); },
+          [&](auto format) { b_.Load(format, b, stage, k + part); });
 #pragma unroll
       for (int n = 0; n < kValues * kRows * kCols; ++n) {
         const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols, j = f % kCols;

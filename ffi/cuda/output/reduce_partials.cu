@@ -1,4 +1,8 @@
 // The kernel of `reduce`: adds the caller's partials in a fixed order and applies the epilogue once.
+//
+// Layout. The partials may have any strides. A block is several sets of threads, each with one stretch of the slices.
+//
+// Barriers. One for the whole block, after which the first set adds the stretches from shared memory.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/pipeline/block.cuh"
 #include "ffi/cuda/pipeline/scalars.cuh"

@@ -1,7 +1,9 @@
 // The second kernel of a product: adds the workspace's sums in a fixed order and applies the epilogue once.
 //
-// It starts while the first kernel still runs, so everything before the wait is free. After it there is one round of
-// loads, a few shuffles, and one store for each thread.
+// Layout. The workspace holds quads in register order (params.h), and neighbouring lanes share each quad's terms.
+//
+// Barriers. It starts while the first kernel still runs, by programmatic dependent launch, so everything before
+// griddepcontrol.wait is free. After it there is one round of loads, a few shuffles, and one store for each thread.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/output/store.cuh"
 

@@ -47,12 +47,15 @@ class BlockReducer {
     if (clustered()) ptx::ClusterWait();
   }
 
-  // Hands over a warp's kRows x kCols fragments, the first of which is fragment (row, col) of the tile.
+  // Hands over a warp's kRows x kCols fragments, the first of which is fragment (row, col) of the tile. Only the first
+  // `cols` of each row lie inside it.
   template <int kRows, int kCols>
-  SPLITK_DEVICE void Put(const Acc (&sums)[kRows * kCols][4], int row, int col, int k_warp) const {
+  SPLITK_DEVICE void Put(const Acc (&sums)[kRows * kCols][4], int row, int col, int k_warp, int cols = kCols) const {
     const auto for_each = [&](auto put) {
 #pragma unroll
-      for (int f = 0; f < kRows * kCols; ++f) put(f / kCols, f % kCols, Quad<Acc>::Of(sums[f]));
+      for (int f = 0; f < kRows * kCols; ++f) {
+        if (f % kCols < cols) put(f / kCols, f % kCols, Quad<Acc>::Of(sums[f]));
+      }
     };
     if (p_.exit == Exit::kToWorkspace) {
       const int m = block_.row + row * kFragmentRows, n = block_.col + col * kFragmentCols;

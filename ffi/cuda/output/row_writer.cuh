@@ -27,13 +27,8 @@ class RowWriter {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         const Place<4> place(to, row, col + f * kFragmentCols, Lane());
-        const auto load = [&](const Matrix& matrix, Role role, float otherwise) {
-          Unconverted<float, 4> elements(otherwise);
-          if (matrix.present) Address<4>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
-          return elements;
-        };
-        alpha_[f] = load(to.epilogue.alpha, kAlpha, to.epilogue.alpha_value);
-        bias_[f] = load(to.epilogue.bias, kBias, -0.f);
+        alpha_[f] = StartLoading<float>(to, to.epilogue.alpha, kAlpha, entry, place);
+        bias_[f] = StartLoading<float>(to, to.epilogue.bias, kBias, entry, place);
       }
     }
   }

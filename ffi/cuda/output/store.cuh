@@ -37,13 +37,20 @@ SPLITK_DEVICE void PrefetchVectors(const Destination& to, uint32_t entry, const 
   if (e.bias.present) Address<4>(e.bias, EntryOffset(to, kBias, entry), place).Prefetch(place.valid);
 }
 
+// A place's elements of one of the epilogue's operands, present or not. Nothing here waits for them.
+template <class Real, int kCount>
+SPLITK_DEVICE Unconverted<Real, kCount> StartLoading(const Destination& to, const Matrix& matrix, Role role,
+                                                     uint32_t entry, const Place<kCount>& place) {
+  Unconverted<Real, kCount> elements(DefaultOf(to.epilogue, role));
+  if (matrix.present) Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
+  return elements;
+}
+
 template <class Real, int kCount>
 SPLITK_DEVICE Terms<Real, kCount> TermsOf(const Destination& to, uint32_t entry, const Place<kCount>& place) {
   if (to.epilogue.plain) return {};
   return FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
-    Unconverted<Real, kCount> elements;
-    Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
-    elements.Convert(loaded);
+    StartLoading<Real>(to, matrix, role, entry, place).Convert(loaded);
   });
 }
 

@@ -36,6 +36,9 @@ SPLITK_DEVICE T* Keep(T* pointer) {
   return static_cast<T*>(__cvta_global_to_generic(__shfl_sync(~0u, __cvta_generic_to_global(pointer), Lane())));
 }
 
+// 0, which the compiler cannot know.
+SPLITK_DEVICE uint32_t HiddenZero() { return gridDim.z - 1; }
+
 SPLITK_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
 struct Block {
@@ -134,8 +137,8 @@ class RunTotal {
  public:
   // Leaves zeros in `sums` for the next run, or the slice's total after the last.
   SPLITK_DEVICE void Close(Acc (&sums)[kFragments][4], int run, int runs) {
-    // The index is 0, but the compiler cannot know it. That keeps the array out of the main loop's registers.
-    Quad<Acc>* const total = total_ + (kInRegisters ? 0 : gridDim.z - 1);
+    // An unknown index keeps the array out of the main loop's registers.
+    Quad<Acc>* const total = total_ + (kInRegisters ? 0 : HiddenZero());
     if (run > 0) {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {

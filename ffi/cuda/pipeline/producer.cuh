@@ -12,7 +12,7 @@
 
 namespace splitk {
 
-// The block's first barrier. The blocks of a pair use each other's barriers, so they meet too.
+// The block's first barrier. Blocks that multicast use each other's barriers, so they meet too.
 template <class Acc>
 SPLITK_DEVICE void Join(const Schedule& schedule, const BlockReducer<Acc>& reducer) {
   ptx::SyncBlock();
@@ -37,7 +37,7 @@ SPLITK_DEVICE void Produce(const Schedule& schedule, const BlockReducer<Acc>& re
   const bool early = !schedule.multicast && (!schedule.in_order || warp == 0);
   if (!early) Join(schedule, reducer);
   if (schedule.in_order && warp > 1) ptx::WaitForBaton(warp);
-  // One of a pair stays for another lap, until the other has released every stage here.
+  // A block that multicasts stays for another lap, until the other has released every stage here.
   const int end = count + (schedule.multicast ? schedule.stages : 0);
   int index = warp < turn ? warp : end;
 #pragma unroll 1

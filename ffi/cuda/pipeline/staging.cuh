@@ -51,24 +51,27 @@ struct Lines {
   }
 
   // Calls `copy` for this lane's share of the aligned chunks that cover the lines, with each one's line and its offset
-  // from the start of that line, which may be negative.
-  template <int kLanesPerLine, int kUnroll, class CopyOne>
+  // from the start of that line, which may be negative. One warp needs many independent instructions to run fast, so
+  // the loops are the same in every lane, and a turn takes kChunks chunks from each of kTurnLines lines.
+  template <int kLanesPerLine, int kTurnLines, int kChunks, class CopyOne>
   SPLITK_DEVICE void ForEachChunk(CopyOne copy) const {
     constexpr int kLinesAtOnce = 32 / kLanesPerLine, kStep = 16 * kLanesPerLine;
-    const int first = Lane() / kLanesPerLine, skip = Lane() % kLanesPerLine * 16;
-    uint32_t t = to + first * pitch + skip;
-    const char* f = from + first * stride + skip;
+    const int first = Lane() / kLanesPerLine;
 #pragma unroll 1
-    for (int line = first; line < count; line += kLinesAtOnce, t += kLinesAtOnce * pitch, f += kLinesAtOnce * stride) {
-      uint32_t chunk_to = t & ~15u;
-      const char* chunk_from = AlignDown(f);
+    for (int done = 0; done < bytes + 15; done += kChunks * kStep) {
+      const int skip = done + Lane() % kLanesPerLine * 16;
+      uint32_t t = to + first * pitch + skip;
+      const char* f = from + first * stride + skip;
 #pragma unroll 1
-      for (int byte = skip - t % 16; byte < bytes; byte += kUnroll * kStep) {
+      for (int turn = 0; turn < count; turn += kTurnLines * kLinesAtOnce) {
 #pragma unroll
-        for (int i = 0; i < kUnroll * kStep; i += kStep) {
-          if (byte + i < bytes) copy(chunk_to + i, chunk_from + i, line, byte + i);
+        for (int j = 0; j < kTurnLines; ++j, t += kLinesAtOnce * pitch, f += kLinesAtOnce * stride) {
+          const int line = turn + j * kLinesAtOnce + first, byte = skip - t % 16;
+          const int left = line < count ? bytes - byte : 0;
+#pragma unroll
+          for (int i = 0; i < kChunks * kStep; i += kStep)
+            copy(i < left, (t & ~15u) + i, AlignDown(f) + i, line, byte + i);
         }
-        chunk_to += kUnroll * kStep, chunk_from += kUnroll * kStep;
       }
     }
   }
@@ -81,10 +84,8 @@ struct Lines {
 // For a chunk that is not wholly inside its operand, whose address a copy instruction must never see.
 SPLITK_DEVICE void CopyLastChunk(uint32_t to, const char* from, int bytes) {
   uint32_t words[4] = {};
-  if (bytes > 0) {
 #pragma unroll
-    for (int i = 0; i < 15; ++i) words[i / 4] |= i < bytes ? uint32_t{static_cast<uint8_t>(from[i])} << i % 4 * 8 : 0;
-  }
+  for (int i = 0; i < 15; ++i) words[i / 4] |= i < bytes ? uint32_t{static_cast<uint8_t>(from[i])} << i % 4 * 8 : 0;
   *static_cast<uint4*>(__cvta_shared_to_generic(to)) = {words[0], words[1], words[2], words[3]};
 }
 
@@ -144,14 +145,27 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   const Lines lines = lines_of(depth);
   if (SPLITK_HOPPER && whole && layout.copy == Copy::kTmaBulk) return lines.CopyInBulk(ring.full(), policy);
   if (whole) {
-    const auto copy = [&](uint32_t to, const char* chunk, int, int) { ptx::CopyChunk(to, chunk, policy); };
-    return layout.flat ? lines.ForEachChunk<32, 4>(copy) : lines.ForEachChunk<8, 4>(copy);
+    const auto copy = [&](bool wanted, uint32_t to, const char* chunk, int, int) {
+      if (wanted) ptx::CopyChunk(to, chunk, policy);
+    };
+    return layout.flat ? lines.ForEachChunk<32, 1, 4>(copy) : lines.ForEachChunk<8, 4, 2>(copy);
   }
-  const auto copy = [&](uint32_t to, const char* chunk, int line, int byte) {
-    const int valid = line < lines.count ? min(max(lines.bytes - byte, 0), 16) : 0;
-    chunk + 16 <= source.end ? ptx::CopyPartialChunk(to, chunk, valid) : CopyLastChunk(to, chunk, valid);
+  // The whole grid may be waiting for this stage, so its loop has no branch: a chunk is all data or all zeros, and
+  // those in which a line ends follow, a lane for each line.
+  const auto copy = [&](bool wanted, uint32_t to, const char* chunk, int line, int byte) {
+    const int left = line < lines.count ? lines.bytes - byte : 0;
+    const bool data = left >= 16;
+    ptx::CopyChunkOrZerosIf(wanted & (data | (left <= 0)), to, chunk, data);
   };
-  layout.flat ? lines_of(padded).ForEachChunk<32, 1>(copy) : lines_of(padded).ForEachChunk<8, 1>(copy);
+  layout.flat ? lines_of(padded).ForEachChunk<32, 1, 4>(copy) : lines_of(padded).ForEachChunk<8, 1, 4>(copy);
+#pragma unroll 1
+  for (int line = Lane(); line < lines.count; line += 32) {
+    const uint32_t end = lines.to + line * lines.pitch + lines.bytes, valid = end % 16;
+    const char* const chunk = lines.from + line * lines.stride + lines.bytes - valid;
+    if (valid == 0) continue;
+    chunk + 16 <= source.end ? ptx::CopyPartialChunk(end - valid, chunk, valid)
+                             : CopyLastChunk(end - valid, chunk, valid);
+  }
 }
 
 template <class Acc>

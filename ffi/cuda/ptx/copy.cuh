@@ -29,6 +29,16 @@ SPLITK_DEVICE void CopyChunk(uint32_t to, const void* from, uint64_t policy) {
                : "memory");
 }
 
+// Predicated, where the compiler would branch. `from` is not used for zeros.
+SPLITK_DEVICE void CopyChunkOrZerosIf(bool wanted, uint32_t to, const void* from, bool data) {
+  asm volatile(
+      "{ .reg .pred copy, clear; setp.ne.u32 copy, %2, 0; setp.ne.u32 clear, %3, 0;"
+      "  @copy cp.async.cg.shared.global [%0], [%1], 16; @clear st.shared.v4.b32 [%0], {0, 0, 0, 0}; }"
+      :
+      : "r"(to), "l"(from), "r"(wanted & data), "r"(wanted & !data)
+      : "memory");
+}
+
 // Reads the first `bytes` bytes alone, and fills the rest of the 16 with zeros.
 SPLITK_DEVICE void CopyPartialChunk(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
@@ -100,6 +110,12 @@ SPLITK_DEVICE void LoadMatrices(uint32_t from, uint32_t& r0, uint32_t& r1) {
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(r0), "=r"(r1) : "r"(from));
   }
+}
+
+// The reverse of the load of four.
+SPLITK_DEVICE void StoreMatrices(uint32_t to, const uint32_t (&r)[4]) {
+  SPLITK_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" : : "r"(to), "r"(r[0]),
+                    "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
 }  // namespace splitk::ptx

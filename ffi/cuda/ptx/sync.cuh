@@ -103,8 +103,10 @@ SPLITK_DEVICE void WaitForCluster(uint32_t barrier, int parity) {
 // __syncthreads for warps that reach it at different places in the code.
 SPLITK_DEVICE void SyncBlock() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
-// The same for the computing warps alone.
-SPLITK_DEVICE void SyncMathWarps(int threads) { asm volatile("barrier.sync.aligned 5, %0;" ::"r"(threads) : "memory"); }
+// The same for one team of computing warps.
+SPLITK_DEVICE void SyncTeam(int team, int threads) {
+  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(5 + team), "r"(threads) : "memory");
+}
 
 // A handover from one warp to another, on a named barrier from 2 to 4.
 SPLITK_DEVICE void PassBaton(int id) { asm volatile("barrier.arrive %0, 64;" ::"r"(id) : "memory"); }

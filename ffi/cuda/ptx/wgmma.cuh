@@ -1,6 +1,7 @@
 // Warpgroup-level tensor-core instructions, for sm_90a.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "ffi/cuda/ptx/sync.cuh"
@@ -8,7 +9,7 @@
 namespace splitk::ptx {
 
 // Describes a tile in shared memory whose lines are `line_bytes` long (16, 32, 64 or 128) and swizzled as TMA writes
-// them. A tile with K outermost and more than 64 rows is a series of boxes, `box_bytes` apart.
+// them. A tile that is MN-major and has more than 64 rows is a series of boxes, `box_bytes` apart.
 SPLITK_DEVICE uint64_t MatrixDescriptor(uint32_t address, uint32_t line_bytes, uint32_t box_bytes) {
   const uint32_t swizzle = line_bytes == 128 ? 1 : line_bytes == 64 ? 2 : line_bytes == 32 ? 3 : 0;
   const uint32_t eight_lines = 8 * line_bytes;
@@ -46,10 +47,11 @@ enum class Input : uint8_t { kF16, kBF16, kTf32 };
 #define SPLITK_LIST_1 "%0, %1, %2, %3"
 #define SPLITK_LIST_2 SPLITK_LIST_1 ", %4, %5, %6, %7"
 #define SPLITK_LIST_4 SPLITK_LIST_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define SPLITK_LIST_8 SPLITK_LIST_4 \
-    ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SPLITK_LIST_16 SPLITK_LIST_8 \
-    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define SPLITK_LIST_6 SPLITK_LIST_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SPLITK_LIST_8 SPLITK_LIST_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SPLITK_LIST_12 SPLITK_LIST_8 \
+    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define SPLITK_LIST_16 SPLITK_LIST_12 \
     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SPLITK_LIST_32 SPLITK_LIST_16 \
     ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
@@ -60,6 +62,8 @@ enum class Input : uint8_t { kF16, kBF16, kTf32 };
 #define SPLITK_BIND_2(i) SPLITK_BIND_1(i), SPLITK_BIND_1(i + 1)
 #define SPLITK_BIND_4(i) SPLITK_BIND_2(i), SPLITK_BIND_2(i + 2)
 #define SPLITK_BIND_8(i) SPLITK_BIND_4(i), SPLITK_BIND_4(i + 4)
+#define SPLITK_BIND_6(i) SPLITK_BIND_4(i), SPLITK_BIND_2(i + 4)
+#define SPLITK_BIND_12(i) SPLITK_BIND_8(i), SPLITK_BIND_4(i + 8)
 #define SPLITK_BIND_16(i) SPLITK_BIND_8(i), SPLITK_BIND_8(i + 8)
 #define SPLITK_BIND_32(i) SPLITK_BIND_16(i), SPLITK_BIND_16(i + 16)
 #define SPLITK_WGMMA(input, k_and_types, fragments, n, operands, ...)                       \
@@ -79,7 +83,7 @@ enum class Input : uint8_t { kF16, kBF16, kTf32 };
   SPLITK_WGMMA_HALVES(fragments, n, operands ", add, 1, 1, 0", SPLITK_A_AND_B)              \
   SPLITK_WGMMA(kTf32, "k8.f32.tf32.tf32", fragments, n, operands ", add, 1, 1", SPLITK_A_AND_B)
 
-// d += a * b for 64 rows, 8 * kFragments columns and 16 along K. An operand is "outer" when K is its strided axis.
+// d += a * b for 64 rows, 8 * kFragments columns and 16 along K. 
 template <Input kInput, bool kAMnMajor, bool kBMnMajor, int kFragments>
 SPLITK_DEVICE void Wgmma(float (&d)[kFragments][4], uint64_t a, uint64_t b) {
   static_assert(kInput != Input::kTf32);
@@ -91,15 +95,17 @@ SPLITK_DEVICE void Wgmma(float (&d)[kFragments][4], uint64_t a, uint64_t b) {
   SPLITK_FROM_SHARED(32, 256, "%128, %129", "%130, %131")
 }
 
-// The same with each warp's rows of `a` in registers, as mma.sync takes them, and with K innermost in `b`. tf32 is 8
+// The same with each warp's rows of `a` in registers, as mma.sync takes them, and with a K-major `b`. tf32 is 8
 // along K.
 template <Input kInput, int kFragments>
 SPLITK_DEVICE void WgmmaFromRegisters(float (&d)[kFragments][4], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kFragments <= 16);
+  static_assert(kFragments <= 16 && (std::has_single_bit(unsigned{kFragments}) || kFragments % 6 == 0));
   SPLITK_FROM_REGISTERS(1, 8, "{%4, %5, %6, %7}, %8")
   SPLITK_FROM_REGISTERS(2, 16, "{%8, %9, %10, %11}, %12")
   SPLITK_FROM_REGISTERS(4, 32, "{%16, %17, %18, %19}, %20")
+  SPLITK_FROM_REGISTERS(6, 48, "{%24, %25, %26, %27}, %28")
   SPLITK_FROM_REGISTERS(8, 64, "{%32, %33, %34, %35}, %36")
+  SPLITK_FROM_REGISTERS(12, 96, "{%48, %49, %50, %51}, %52")
   SPLITK_FROM_REGISTERS(16, 128, "{%64, %65, %66, %67}, %68")
 }
 // clang-format on

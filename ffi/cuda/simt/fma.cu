@@ -1,5 +1,9 @@
-// The kernel for tiny outputs, which would leave a tensor core's fragment nearly empty. A thread holds 4 x 4 sums, a
-// few neighbouring threads cover the output, and all the others spread along K. A stage is a run.
+// The kernel for tiny outputs, which would leave a tensor core's fragment nearly empty.
+//
+// Layout. The stages are the mma kernel's. A thread holds 4 x 4 sums, a few neighbouring threads cover the output, and
+// all the others spread along K. A stage is a run.
+//
+// Barriers. A stage is `full` when it has landed, and `empty` when every computing thread has read it.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/pipeline/cursor.cuh"
 #include "ffi/cuda/pipeline/scalars.cuh"

@@ -1,5 +1,9 @@
-// Batches of small matrix-vector products. A warp takes one tile of one entry, straight from global memory, so several
-// entries share a block and nothing is synchronised. The matrix is aligned, and every load of it is 16 bytes.
+// Batches of small matrix-vector products.
+//
+// Layout. A warp takes one tile of one entry, straight from global memory, so several entries share a block. The matrix
+// is aligned, and every load of it is 16 bytes.
+//
+// Barriers. None: lanes add their sums by shuffles.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/pipeline/block.cuh"
 #include "ffi/cuda/pipeline/scalars.cuh"

@@ -1,5 +1,8 @@
-// 8-bit weights with K outermost, widened in registers while the stage before is multiplied, by f16 or bf16 with K
-// innermost. A line of A is the tile's rows, and each warp has one swizzled chunk of it. Its rows come interleaved.
+// 8-bit weights, widened in registers while the stage before is multiplied, by K-major f16 or bf16.
+//
+// If A is MN-major, a line is the tile's rows, each warp has one swizzled chunk of it, and its rows come interleaved.
+// If it is K-major, a line is a row's 64 bytes. A lane then loads its pairs one by one, since ldmatrix would hand it
+// four neighbours along K, and B's order is fixed.
 #pragma once
 
 #include <cstdint>
@@ -16,8 +19,10 @@ class ByteGroup {
   static constexpr int kArrivals = 128;
 
   SPLITK_DEVICE ByteGroup(const WgmmaParams& p, const Block&, int warp)
-      : dtype_(p.a_dtype), b_(DescriptorAt(p.sources[kA].bytes, 128)) {
-    for (int i = 0; i < 2; ++i) a_[i] = Keep(Swizzled(32 * i + Lane(), warp * kFragmentRows, p.sources[kA]));
+      : dtype_(p.a_dtype), mn_major_(p.sources[kA].mn_major), b_(DescriptorAt(p.sources[kA].bytes, 128)) {
+    const int row = warp * kFragmentRows;
+    a_ = Keep(mn_major_ ? Swizzled(Lane(), row, p.sources[kA]) : Swizzled(row + Lane() / 4, Lane() % 4 * 2, kDepth, 0));
+    half_stage_ = Keep(p.sources[kA].bytes / 2);
   }
 
   SPLITK_DEVICE void Run(float (&sums)[kFragments][4], int units, Ring& ring) const {
@@ -27,20 +32,35 @@ class ByteGroup {
 
  private:
   static constexpr int kSteps = kUnit / 16;
+  static constexpr bool kBF16 = kInput == ptx::Input::kBF16;
 
+  template <DType kDType>
+  SPLITK_DEVICE void Load(uint32_t (&a)[kSteps][4], const Ring& ring) const {
+    if (mn_major_) {
+      uint32_t m[2 * kSteps];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        ptx::LoadMatrices<true>(ring.address() + a_ + i * half_stage_, m[4 * i], m[4 * i + 1], m[4 * i + 2],
+                                m[4 * i + 3]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) a[i / 4][i % 4] = Widen<kBF16, true, kDType>(m[i / 2], i % 2);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) {
+        const int at = ((ring.offset() + a_) ^ i / 4 * 16) + i % 2 * 8 * kDepth + i % 4 / 2 * 8;
+        a[i / 4][i % 4] = Widen<kBF16, false, kDType>(Read<uint16_t>(at), 0);
+      }
+    }
+  }
+
+  // ptxas gives each of these loops registers of its own for A, and has none left for a loop for each layout.
   template <DType kDType>
   SPLITK_DEVICE void Run(float (&sums)[kFragments][4], int units, Ring& ring) const {
     uint32_t previous = 0;
     const auto multiply_stage = [&](uint32_t (&a)[kSteps][4]) {
       ring.WaitUntilFull();
-      uint32_t m[2 * kSteps];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        ptx::LoadMatrices<true>(ring.address() + a_[i], m[4 * i], m[4 * i + 1], m[4 * i + 2], m[4 * i + 3]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kSteps; ++i)
-        a[i / 4][i % 4] = Widen<kInput == ptx::Input::kBF16, true, kDType>(m[i / 2], i % 2);
+      Load<kDType>(a, ring);
       ptx::Pin(a);
       const uint64_t b = b_ + (static_cast<uint32_t>(ring.offset()) >> 4);
       ptx::WgmmaFence();
@@ -69,8 +89,9 @@ class ByteGroup {
   }
 
   const DType dtype_;
+  const bool mn_major_;
   const uint64_t b_;
-  int a_[2];  // The lane's line in each half of a stage.
+  int a_, half_stage_;
 };
 
 }  // namespace splitk

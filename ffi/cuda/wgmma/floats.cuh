@@ -1,6 +1,6 @@
 // tf32, from an f32 A and an f32 or bf16 B, in any layout.
 //
-// wgmma takes tf32 only with K innermost, and would truncate f32. So A goes through registers, and B is first rewritten
+// wgmma takes tf32 only K-major, and would truncate f32. So A goes through registers, and B is first rewritten
 // into one of two buffers behind the ring: rounded, and transposed if need be. That happens while the stage before is
 // multiplied from the other buffer. Of each 8 along K, both operands have the even ones first, as in the mma kernel.
 #pragma once
@@ -16,7 +16,7 @@ namespace splitk {
 
 constexpr int kNextLine = kSwizzledLine + 16;  // What the lowest bit of a full line's index changes in an address.
 
-// A thread moves 16 elements: 4 columns by 4 of K if K is outermost, and otherwise 1 by 16. No access to f32 that is at
+// A thread moves 16 elements: 4 columns by 4 of K if B is MN-major, and otherwise 1 by 16. No access to f32 that is at
 // least 32 columns wide has a bank conflict.
 template <int kCols, int kDepth>
 class Rewriter {
@@ -77,7 +77,7 @@ class Rewriter {
   }
 
   int from_, to_, two_lines_, four_lines_;
-  int kind_;  // The size of an element, negated if K is innermost. 0 in a thread that has nothing to move.
+  int kind_;  // The size of an element, negated if B is K-major. 0 in a thread that has nothing to move.
 };
 
 // A's rows come interleaved.

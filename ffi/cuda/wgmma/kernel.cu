@@ -1,8 +1,14 @@
 // The Hopper kernel for aligned operands. The first four warps feed the ring with TMA, and one or two warpgroups after
-// them each multiply 64 rows by all of the tile's columns. TMA fills what lies outside an operand with zeros, so
-// nothing here checks a bound.
+// them each multiply 64 rows by all of the tile's columns.
 //
-// Wide tiles are limited by L2. There two blocks pair up: each loads half of B into both, and releases stages in both.
+// Layout. A stage is A's boxes and then B's, with swizzled lines of at most 128 bytes, K-major or MN-major as the
+// operand is stored. TMA fills what lies outside an operand with zeros, so nothing here checks a bound. How a stage
+// reaches the tensor cores depends on its types, and is one class for each kind: halves.cuh, bytes.cuh, floats.cuh and
+// split.cuh.
+//
+// Barriers. A stage is `full` after one arrival and its bytes, and `empty` after kArrivals from each warpgroup. Wide
+// tiles are limited by L2, so there a cluster of two blocks multicasts: each loads half of B into both, and a stage is
+// `empty` only when both have released it.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/output/row_writer.cuh"
 #include "ffi/cuda/pipeline/producer.cuh"

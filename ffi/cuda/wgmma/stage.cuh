@@ -39,19 +39,23 @@ SPLITK_DEVICE void ReleaseOnce(uint32_t empty) {
 // The two buffers behind the ring, for a B that has to be rewritten. One is filled while the other is multiplied.
 class Buffers {
  public:
-  SPLITK_DEVICE Buffers(const Schedule& schedule, int bytes_each)
-      : offset_(kBarrierBytes + schedule.stages * schedule.stage_bytes), both_(2 * offset_ + bytes_each) {}
+  // A team of `threads` has a pair of its own. By default all computing warps are one team.
+  SPLITK_DEVICE Buffers(const Schedule& schedule, int bytes_each, int team = 0, int threads = blockDim.x - kLoadThreads)
+      : offset_(kBarrierBytes + schedule.stages * schedule.stage_bytes + 2 * team * bytes_each),
+        both_(2 * offset_ + bytes_each),
+        team_(team),
+        threads_(threads) {}
 
   SPLITK_DEVICE int offset() const { return offset_; }
   SPLITK_DEVICE uint64_t descriptor() const { return DescriptorAt(offset_, kSwizzledLine); }
   SPLITK_DEVICE void Turn() { offset_ = both_ - offset_; }
 
-  // By every computing warp, when it has filled its share of this buffer and its wgmma has finished with the other.
-  SPLITK_DEVICE void Meet() const { ptx::SyncMathWarps(blockDim.x - kLoadThreads); }
+  // By every warp of the team, when it has filled its share of this buffer and its wgmma has finished with the other.
+  SPLITK_DEVICE void Meet() const { ptx::SyncTeam(team_, threads_); }
 
  private:
   int offset_;
-  const int both_;
+  const int both_, team_, threads_;
 };
 
 }  // namespace splitk
