@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 
+from bench.draw import draw_shapes
 from bench.results import Results, Row
 from bench.shapes import SHAPES_FILE, Shape, read_shapes
 from bench.timing import DEFAULT_JOBS
@@ -25,8 +26,14 @@ def parse_shapes(description: str | None, default: Sequence[str] = ()) -> tuple[
     parser = make_parser(description)
     parser.add_argument("--only", nargs="+", default=default, metavar="GROUP_OR_NAME")
     parser.add_argument("--shapes", type=Path, default=SHAPES_FILE, metavar="FILE", help="another table of shapes")
+    parser.add_argument(
+        "--draw", type=int, nargs="+", default=[], metavar="SEED", help="draw 48 shapes with each seed instead"
+    )
     parser.add_argument("--jobs", type=int, default=DEFAULT_JOBS, help="shapes to compile at once, before any timing")
     args = parser.parse_args()
+    if args.draw:
+        drawn = [shape for seed in args.draw for shape in draw_shapes(seed)]
+        return args, [shape for shape in drawn if not args.only or {shape.group, shape.name} & set(args.only)]
     try:
         return args, read_shapes(args.shapes, args.only)
     except (OSError, ValueError) as error:

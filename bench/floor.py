@@ -34,11 +34,14 @@ def build_reader(architecture: str = "native") -> Callable[..., Any] | None:
 
 
 def floor_time(shape: Shape, read_time: float) -> float:
-    """In microseconds, given the measured time to read the operands."""
+    """In microseconds, given the measured time to read the operands. A Gram matrix has half the arithmetic."""
     if shape.precision == "highest" or shape.a == "f64":
         flops_per_microsecond = 60e6
     elif "f32" in (shape.a, shape.b):
         flops_per_microsecond = 395e6
     else:
         flops_per_microsecond = 790e6
-    return max(read_time + shape.result_bytes / BYTES_PER_MICROSECOND, shape.flops / flops_per_microsecond)
+    return max(
+        read_time + shape.result_bytes / BYTES_PER_MICROSECOND,
+        shape.flops / (1 + shape.symmetric) / flops_per_microsecond,
+    )

@@ -16,7 +16,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 Operands = tuple[jax.Array, ...]
 
-ROUNDS = 7
+ROUNDS = 8
 WARM_UP_ROUNDS = 2
 # Python traces one function at a time, and XLA spreads each compilation over several cores.
 DEFAULT_JOBS = min(8, os.cpu_count() or 1)
@@ -42,10 +42,14 @@ def chained(function: Callable[..., jax.Array], calls: int) -> Callable[[Sequenc
 
 
 def time_in_turns(contenders: Mapping[str, Callable[[], jax.Array]], repeats: int) -> dict[str, float]:
-    """Each contender's median microseconds per call. They take turns, so that drift in the machine hits all alike."""
+    """Each contender's median microseconds per call.
+
+    They take turns, so that drift in the machine hits all alike. A later turn meets a hotter GPU, so the order
+    alternates.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, contender in contenders.items():
+    for turn in range(ROUNDS):
+        for name, contender in list(contenders.items())[:: -1 if turn % 2 else 1]:
             contender().block_until_ready()
             start = time.perf_counter()
             # A result that is kept would move the next one's buffers, and XLA would record its CUDA graph again.

@@ -88,10 +88,30 @@ class Plan:
     def __deepcopy__(self, memo: Any, /) -> Plan: ...
 
 def device_named(name: str) -> Device: ...
+def wgmma_takes(a: str, b: str, b_mn_major: bool) -> bool:
+    """Whether the wgmma kernel multiplies aligned operands of these types, with `a` on its rows."""
+
 def plan(call: Call, device: Device, workspace_bytes: int) -> Plan:
     """The plan that a handler picks. A reduce or an empty result has none."""
 
 def candidates(call: Call, device: Device, workspace_bytes: int) -> list[Plan]: ...
 def tiles() -> list[tuple[str, str, int, int]]: ...
-def estimate(call: Call, device: Device, plans: Sequence[Plan], costs: Sequence[float]) -> list[float]: ...
-def features(call: Call, device: Device, plans: Sequence[Plan], costs: Sequence[float]) -> list[list[float]]: ...
+
+class Geometry:
+    """How a GPU plan lays its work out. Pairs are for the kernel's rows and columns."""
+
+    tiles: list[int]
+    copies: list[str]
+    swizzled: list[bool]
+    exit: str
+    blocks: int
+    stage_bytes: int
+    shared_bytes: int
+
+def geometry(call: Call, plan: Plan) -> Geometry: ...
+
+class Estimator:
+    """The microseconds of each plan, with any values for the constants of ffi/planner/costs.inc."""
+
+    def __init__(self, call: Call, device: Device, plans: Sequence[Plan]) -> None: ...
+    def __call__(self, costs: Sequence[float]) -> list[float]: ...

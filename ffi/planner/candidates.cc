@@ -19,6 +19,14 @@ constexpr int64_t kMaxGrid = 0x7fffffff;
 constexpr double kHopeless = 1.5;  // No other ring would bring a plan back from this far behind.
 constexpr int64_t kMaxGemvK = kMaxRunUnits * kUnit;
 
+// Deep stages have less overhead, and shallow ones overlap better at the start and the end. wgmma's have one depth, so
+// their number varies instead: a short ring keeps blocks in step. Those of tf32 are large, and released early.
+struct RingChoice {
+  int parts_of_memory, parts_of_slice;  // A stage is at most one of so many.
+  int wgmma_stages, tf32_stages;
+};
+constexpr RingChoice kRingChoices[] = {{3, 2, kMaxStages, 8}, {5, 2, 8, 5}, {10, 4, 5, 3}};
+
 // Whether `count` parts of `size` cover an axis with no part that a smaller tile could do without.
 bool Snug(int64_t extent, int size, int count) {
   return CeilDiv(CeilDiv(extent, CeilDiv(extent, size * count)), size) == count;
@@ -41,11 +49,13 @@ class Lister {
 
   void ListTiles() {
     if (SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
-    const bool tma = device_.hopper && Mappable(p_, kA) && Mappable(p_, kB);
+    const bool wgmma =
+        device_.hopper && Mappable(p_, kA) && Mappable(p_, kB) && WgmmaTakes(p_.a.dtype, p_.b.dtype, MnMajor(p_.b));
     for (const Tile& tile : kTiles) {
       if (tile.math != MathOf(p_, tile.kernel)) continue;
       if (tile.kernel == Kernel::kMma) ListMma(tile);
-      if (tile.kernel == Kernel::kWgmma && tma) ListWgmma(tile);
+      if (tile.kernel == Kernel::kWgmma && wgmma) ListWgmma(tile);
+      if (tile.kernel == Kernel::kStagedWgmma && device_.hopper) ListStagedWgmma(tile);
     }
     // These two add in an order of their own.
     if (options_.batch_invariant || p_.a.dtype != p_.b.dtype || SizeOf(p_.a.dtype) == 1) return;
@@ -74,7 +84,6 @@ class Lister {
 
   void ListWgmma(const Tile& tile) {
     if (tile.math == Math::kSplitBF16 && options_.batch_invariant) return;  // No other tile rounds as it does.
-    if (tile.widens() && (!MnMajor(p_.a) || MnMajor(p_.b))) return;
     if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
     for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
       Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
@@ -84,6 +93,21 @@ class Lister {
       plan.multicast = tile.multicasts() && device_.largest_cluster > 1 && p_.m > plan.tile_rows && !plan.mirror;
       if (plan.multicast) ListSplits(plan);
     }
+  }
+
+  void ListStagedWgmma(const Tile& tile) {
+    if (tile.math == Math::kTf32x3 && options_.batch_invariant) return;  // It adds in an order of its own.
+    const auto even = [](int64_t extent, int most) { return RoundUp(CeilDiv(extent, CeilDiv(extent, most)), 16); };
+    Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, 1, 1);
+    plan.tile_cols = even(p_.n, tile.cols);
+    plan.tile_rows = plan.mirror ? plan.tile_cols : even(p_.m, tile.rows);
+    plan.k_warps = options_.batch_invariant ? 1 : kMathWarps * kFragmentRows / tile.rows;
+    const auto smaller_holds = [&](const Tile& other) {
+      return other.kernel == tile.kernel && other.math == tile.math &&
+             other.rows * other.cols < tile.rows * tile.cols && other.rows >= plan.tile_rows &&
+             other.cols >= plan.tile_cols;
+    };
+    if (!Rereads(plan) && std::ranges::none_of(kTiles, smaller_holds)) ListSplits(plan);
   }
 
   void ListMma(const Tile& tile) {
@@ -145,7 +169,7 @@ class Lister {
 
     const int64_t blocks = BlocksPerSlice(p_, plan), chip = device_.multiprocessors;
     split(1, 1, options_.reduction == Reduction::kWorkspace);
-    for (int slices : {2, 3, 4, 5, 6, 7, 8, 12, 16}) {
+    for (int slices : {2, 3, 4, 5, 6, 7, 8, 16}) {
       // A few waves of blocks, where one would leave much of the chip idle.
       if (blocks * slices > (blocks * 3 > chip ? 5 : 2) * chip || slices > units_) break;
       if (blocks * slices * 4 < chip && slices * 2 <= std::min<int64_t>(units_, kMaxCluster)) continue;
@@ -194,7 +218,7 @@ class Lister {
     for (int share = 1; share <= std::max(ResidentByRegisters(p_, plan), 2); share *= 2) {
       // A part of the shared memory lets blocks share a multiprocessor, and keeps slow consumers in step.
       const bool crowded = blocks > ClusterCapacity(device_, cluster, share / 2) * cluster;
-      if (share > (plan.kernel == Kernel::kMma ? 2 : 1) && !crowded) break;
+      if (share > (plan.kernel == Kernel::kWgmma ? 1 : 2) && !crowded) break;
       const int shared_bytes = (device_.shared_bytes + kReservedBytes) / share - kReservedBytes;
       if (!ListStages(plan, shared_bytes)) return;
     }
@@ -202,21 +226,13 @@ class Lister {
 
   // Returns whether other rings are worth trying.
   bool ListStages(Plan plan, int shared_bytes) {
-    // Deep stages have less overhead, and shallow ones overlap better at the start and the end. wgmma's have one depth,
-    // so their number varies instead: a short ring keeps blocks in step. Those of tf32 are large, and released early.
-    struct Choice {
-      int parts_of_memory, parts_of_slice, wgmma_stages, tf32_stages;
-    };
     const bool wgmma = plan.kernel == Kernel::kWgmma, tf32 = TileOf(p_, plan).math == Math::kTf32;
-    for (const Choice& choice : {Choice{3, 2, kMaxStages, 8}, Choice{5, 2, 8, 5}, Choice{10, 4, 5, 3}}) {
+    for (const RingChoice& choice : kRingChoices) {
       const int depth = StageDepth(plan, shared_bytes / choice.parts_of_memory, choice.parts_of_slice);
       if (std::exchange(plan.stage_k, depth) == depth && !wgmma) continue;
+      const int wgmma_stages = tf32 ? choice.tf32_stages : choice.wgmma_stages;
       Geometry geometry = GeometryOf(p_, plan);
-      FitStages(p_, shared_bytes,
-                !wgmma ? kMaxStages
-                : tf32 ? choice.tf32_stages
-                       : choice.wgmma_stages,
-                plan, geometry);
+      FitStages(p_, shared_bytes, wgmma ? wgmma_stages : kMaxStages, plan, geometry);
       if (geometry.shared_bytes > shared_bytes || !Keep(plan, geometry)) continue;
       if (plans_.back().microseconds > kHopeless * fastest_) return false;
     }
@@ -247,7 +263,7 @@ class Lister {
              std::tie(plan.slices, plan.cluster, plan.workspace, plan.stage_k, plan.stages);
     };
     if (geometry.blocks > kMaxGrid || std::any_of(plans_.begin() + first_ring_, plans_.end(), same)) return false;
-    plan.microseconds = EstimateOf(p_, device_, plan, geometry, kFittedCosts).Corrected();
+    plan.microseconds = Microseconds(p_, device_, plan, geometry);
     fastest_ = std::min(fastest_, plan.microseconds);
     plans_.push_back(plan);
     return true;

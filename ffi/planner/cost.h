@@ -1,11 +1,9 @@
-// The cost model: what a plan should take, from how many bytes and instructions it moves through each part of the chip.
+// The cost model: how long a plan takes, from what it asks of each part of the chip.
 #pragma once
 
 #include <array>
 
 #include "ffi/layout/geometry.h"
-#include "ffi/layout/plan.h"
-#include "ffi/planner/correction.h"
 
 namespace splitk {
 
@@ -24,15 +22,8 @@ constexpr Costs kFittedCosts = {
 #undef SPLITK_COST
 };
 
-struct Estimate {
-  double microseconds;  // By the formulas alone.
-  Features features;
-
-  double Corrected() const { return microseconds * Correction(features); }
-};
-
 // The problem is already swapped as the plan says.
-Estimate EstimateOf(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
-                    const Costs& costs);
+double Microseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
+                    const Costs& costs = kFittedCosts);
 
 }  // namespace splitk

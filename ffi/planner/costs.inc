@@ -1,97 +1,39 @@
-// The cost model's coefficients, fitted on an H100. `python -m bench.fit` rewrites the values.
+// The cost model's constants. `python -m bench.planner.fit --write` fits them to the sweeps in bench/planner/sweeps.
 
 // Microseconds.
-SPLITK_COST(kLaunch, 1.56)
-SPLITK_COST(kStartWgmma, 0.548)
-SPLITK_COST(kStartStaged, 0.625)
-SPLITK_COST(kStartGemv, 0.404)
-SPLITK_COST(kRoundTrip, 0.571)
-SPLITK_COST(kGemvRoundTrip, 1.63)
-SPLITK_COST(kPerBlock, 0.0013)
-SPLITK_COST(kSharedMultiprocessor, 0.00124)
-SPLITK_COST(kCluster, 0.000524)
-SPLITK_COST(kPair, 0.954)
-SPLITK_COST(kPerRank, 0.000501)
-SPLITK_COST(kPerSource, 0.0142)
-SPLITK_COST(kCollect, 0.544)
-SPLITK_COST(kMirror, 0.22)
-SPLITK_COST(kInboxOverlap, 0.646)
-SPLITK_COST(kReduce, 0.677)
-SPLITK_COST(kReduceRound, 0.1)
+SPLITK_COST(kLaunch, 2.73)  // To launch a kernel, and for its first bytes to arrive.
+SPLITK_COST(kBlockLaunch, 0.00285)  // To start each block.
+SPLITK_COST(kStagedStart, 0.228)  // The longer prologue of the kernels that take any alignment.
+SPLITK_COST(kLatency, 0.578)  // A round trip to memory, or around a cluster.
+SPLITK_COST(kPut, 0.0636)  // For a warp to put one fragment in the reduction buffer.
+SPLITK_COST(kCollect, 0.416)  // For a warp to add one fragment's sources and store the sum.
+SPLITK_COST(kReduceKernel, 0.632)  // From the end of the first kernel to the end of the second.
 
-// Microseconds per megabyte, of the chip or of one multiprocessor.
-SPLITK_COST(kMemory, 0.306)
-SPLITK_COST(kL2, 0.0599)
-SPLITK_COST(kL2Share, 0.0349)
-SPLITK_COST(kPort, 2.09)
-SPLITK_COST(kRemote, 38)
-SPLITK_COST(kOutputDown, 19)
-SPLITK_COST(kOutputAcross, 64)
-SPLITK_COST(kDump, 17.1)
-SPLITK_COST(kWorkspace, 0.291)
-SPLITK_COST(kLocalTotal, 51.2)
+// Gigabytes a second, of the whole chip.
+SPLITK_COST(kL2Rate, 16400)  // Of lines that start where L2's do.
+SPLITK_COST(kMisalignedRate, 7150)  // Of lines that agree with L2's only modulo 16 bytes.
+SPLITK_COST(kWorkspaceRate, 2410)  // Written to L2 and read back.
 
-// Shares of the time in memory.
-SPLITK_COST(kShortLines, 0.0407)
-SPLITK_COST(kOverhang, 0.0209)
-SPLITK_COST(kRereads, 0.0331)
-SPLITK_COST(kUneven, 0.151)
-SPLITK_COST(kCrowding, 0.0317)
-SPLITK_COST(kClustered, 0.000269)
+// Gigabytes a second, of one multiprocessor.
+SPLITK_COST(kStoreRate, 82.2)  // Of sums, along the axis that is contiguous, to L2 or to another block.
+SPLITK_COST(kScatterRate, 21.6)  // Of results, across that axis.
 
-// The shares that copies to ill-placed lines add to the time in L2.
-SPLITK_COST(kIncongruent, 1.2)
-SPLITK_COST(kStraddling, 0.718)
+// Shares.
+SPLITK_COST(kMemoryEfficiency, 0.948)  // Of the memory's peak rate.
+SPLITK_COST(kDrift, 0.163)  // Of the bytes that blocks share, those that memory delivers again, at worst.
+SPLITK_COST(kLastLap, 0.122)  // Of a ring's stages, those that land together at the end and are multiplied late.
+
+// Bytes.
+SPLITK_COST(kBurstOverhead, 3.73)  // What memory could have delivered while it moves on to the next line.
 
 // Cycles.
-SPLITK_COST(kBoxLine, 1.7)
-SPLITK_COST(kStraddlingLine, 1.03)
-SPLITK_COST(kPaddedLine, 2.12)
-SPLITK_COST(kBulkLine, 13.8)
-SPLITK_COST(kChunkPass, 2.05)
-SPLITK_COST(kChunkLine, 31)
-SPLITK_COST(kLoadStage, 2.41)
-SPLITK_COST(kWgmmaColumn, 0.31)
-SPLITK_COST(kWgmmaStep, 0.114)
-SPLITK_COST(kWgmmaLatency, 19.6)
-SPLITK_COST(kWidenWgmma, 34)
-SPLITK_COST(kWidenLatency, 8.28)
-SPLITK_COST(kRewriteLine, 0.778)
-SPLITK_COST(kRewriteStep, 8.13)
-SPLITK_COST(kRewriteLatency, 145)
-SPLITK_COST(kSplitLatency, 77.5)
-SPLITK_COST(kSplitColumn, 0.564)
-SPLITK_COST(kMmaHalf, 0.983)
-SPLITK_COST(kMmaTf32, 9.1)
-SPLITK_COST(kMmaTf32x3, 57.5)
-SPLITK_COST(kMmaDouble, 44.9)
-SPLITK_COST(kWiden, 12.9)
-SPLITK_COST(kRound, 2.12)
-SPLITK_COST(kSplit, 2.31)
-SPLITK_COST(kLoadIssue, 1)
-SPLITK_COST(kSharedLoad, 0.453)
-SPLITK_COST(kStepIssue, 0.124)
-SPLITK_COST(kStepLatency, 51.1)
-SPLITK_COST(kBranches, 92)
-SPLITK_COST(kStageLatency, 160)
-SPLITK_COST(kFmaPacked, 42.6)
-SPLITK_COST(kFmaScalar, 76.1)
-SPLITK_COST(kFmaDouble, 61)
-SPLITK_COST(kFmaStage, 349)
-SPLITK_COST(kGemvLoad, 17)
+SPLITK_COST(kTmaLine, 1.41)  // For TMA to move 128 bytes of a box, or fewer.
+SPLITK_COST(kBulkCopy, 58.9)  // For a warp to start one bulk copy.
+SPLITK_COST(kCpAsync, 178)  // For a warp to start the cp.async of four short lines.
+SPLITK_COST(kWavefront, 0.518)  // For shared memory to serve one pass over its banks.
+SPLITK_COST(kMmaSync, 5.36)  // For a tensor core to run one mma.sync of 16 x 8 x 32 bytes.
+SPLITK_COST(kTurn, 46.9)  // The latency of a main loop's turn: its branch and its first loads.
+SPLITK_COST(kBarrier, 192)  // For computing warps to pass a barrier.
 
-// The share of one stage's work that nothing overlaps, at the start or at the end.
-SPLITK_COST(kFirstLoad, 2.79)
-SPLITK_COST(kLastMath, 0.982)
-
-// The share of one lap of the ring that is lost.
-SPLITK_COST(kLapMemory, 0.000622)
-SPLITK_COST(kLapWgmma, 0.42)
-SPLITK_COST(kLapStaged, 0.296)
-
-// The share of a symmetric f64 tile that the busiest scheduler computes.
-SPLITK_COST(kTriangle, 0.8)
-
-// The power of the norm that blends the times of the chip's parts.
-SPLITK_COST(kBlend, 2.71)
-SPLITK_COST(kBlendWgmma, 2.89)
+// The parts of the chip work at once, so their times add as a norm of this power. Perfect overlap would be infinite.
+SPLITK_COST(kOverlap, 2.46)

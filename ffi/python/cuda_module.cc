@@ -22,6 +22,7 @@ NB_MODULE(_cuda, module) {
     return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
   });
   module.def("device", DescribeDevice, "ordinal"_a);
+  module.def("handled_calls", HandledCalls);
   module.def("handlers", [] { return Capsules(CudaHandlerOf); });
 
   nb::class_<DeviceBuffer>(module, "Buffer")

@@ -49,6 +49,8 @@ Enum Parse(const char* what, const std::string& name, Enum last) {
   Reject(what, " is \"", name, "\"; it must be one of ", known);
 }
 
+DType ParseType(const std::string& name) { return Parse("dtype", name, static_cast<DType>(kTypeCount - 1)); }
+
 // Prints every property, so that a new field cannot be left out.
 nb::str Repr(nb::handle self) {
   nb::list fields;
@@ -65,7 +67,7 @@ void BindCallClasses(nb::module_& module) {
           "__init__",
           [](Array* self, const std::string& dtype, std::vector<int64_t> shape, std::vector<int64_t> axes,
              uintptr_t data) {
-            const DType type = Parse("dtype", dtype, static_cast<DType>(kTypeCount - 1));
+            const DType type = ParseType(dtype);
             new (self) Array{reinterpret_cast<void*>(data), type, std::move(shape), std::move(axes)};
           },
           "dtype"_a, "shape"_a, "axes"_a, "data"_a = 0);
@@ -145,35 +147,74 @@ Problem DescribeForPlanner(const Call& call) {
   return problem;
 }
 
+// One call's plans, to be estimated again and again with other costs.
+class Estimator {
+ public:
+  Estimator(const Call& call, const Device& device, std::vector<Plan> plans)
+      : problems_{DescribeForPlanner(call), Swapped(DescribeForPlanner(call))},
+        device_(device),
+        plans_(std::move(plans)) {
+    for (const Plan& plan : plans_) geometries_.push_back(GeometryOf(problems_[plan.swap], plan));
+  }
+
+  std::vector<double> operator()(const Costs& costs) const {
+    std::vector<double> times;
+    for (const Plan& plan : plans_) {
+      times.push_back(Microseconds(problems_[plan.swap], device_, plan, geometries_[times.size()], costs));
+    }
+    return times;
+  }
+
+ private:
+  Problem problems_[2];
+  Device device_;
+  std::vector<Plan> plans_;
+  std::vector<Geometry> geometries_;
+};
+
 // For the tests of every tile, and for fitting the cost model.
 void BindTuning(nb::module_& module) {
+  const auto copy_of = [](const StagedOperand& o) {
+    return std::array{"cp_async", "tma_bulk", "tma_tensor"}[int(o.copy)];
+  };
+  nb::class_<Geometry>(module, "Geometry")
+      .def_prop_ro("tiles", [](const Geometry& g) { return std::array{g.tiles_m, g.tiles_n}; })
+      .def_prop_ro("copies", [=](const Geometry& g) { return std::array{copy_of(g.a), copy_of(g.b)}; })
+      .def_prop_ro("swizzled", [](const Geometry& g) { return std::array{g.a.swizzled, g.b.swizzled}; })
+      .def_prop_ro(
+          "exit",
+          [](const Geometry& g) { return std::array{"through_shared", "to_workspace", "to_output"}[int(g.exit)]; })
+      .def_ro("blocks", &Geometry::blocks)
+      .def_ro("stage_bytes", &Geometry::stage_bytes)
+      .def_ro("shared_bytes", &Geometry::shared_bytes)
+      .def("__repr__", Repr);
+  module.def(
+      "geometry",
+      [](const Call& call, const Plan& plan) {
+        const Problem problem = DescribeForPlanner(call);
+        return GeometryOf(plan.swap ? Swapped(problem) : problem, plan);
+      },
+      "call"_a, "plan"_a);
   module.def("tiles", [] {
     nb::list tiles;
     for (const Tile& t : kTiles) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
     return tiles;
   });
-  const auto define = [&](const char* name, auto pick) {
-    module.def(
-        name,
-        [pick](const Call& call, const Device& device, const std::vector<Plan>& plans, const Costs& costs) {
-          const Problem problem = DescribeForPlanner(call), swapped = Swapped(problem);
-          std::vector<decltype(pick(Estimate{}))> values;
-          for (const Plan& plan : plans) {
-            const Problem& p = plan.swap ? swapped : problem;
-            values.push_back(pick(EstimateOf(p, device, plan, GeometryOf(p, plan), costs)));
-          }
-          return values;
-        },
-        "call"_a, "device"_a, "plans"_a, "costs"_a);
-  };
-  define("estimate", [](const Estimate& estimate) { return estimate.microseconds; });
-  define("features", [](const Estimate& estimate) { return estimate.features; });
+  nb::class_<Estimator>(module, "Estimator")
+      .def(nb::init<const Call&, const Device&, std::vector<Plan>>(), "call"_a, "device"_a, "plans"_a)
+      .def("__call__", &Estimator::operator(), "costs"_a);
 }
 
 void Bind(nb::module_& module) {
   BindTuning(module);
   BindCallClasses(module);
   BindPlanClasses(module);
+  module.def(
+      "wgmma_takes",
+      [](const std::string& a, const std::string& b, bool b_mn_major) {
+        return WgmmaTakes(ParseType(a), ParseType(b), b_mn_major);
+      },
+      "a"_a, "b"_a, "b_mn_major"_a);
   module.def("device_named", DeviceNamed, "name"_a);
   module.def(
       "plan",

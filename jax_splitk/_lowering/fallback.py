@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from jax_splitk import _planner
+
 
 def fallback_reason(
     *,
@@ -64,26 +66,32 @@ def _gpu_reason(
     sizeable = batch * k * (m * sizes[0] + n * sizes[1]) >= 1.5e6
     if k < (1024 if sizeable and (aligned or highest) else 4096):
         return f"K = {k} is too short to split"
-    if batch * m * n > 2**19:
+    # A few rows by a long K are bound by memory however many columns there are.
+    narrow = batch == 1 and min(m, n) <= 128 and k >= 4096
+    if batch * m * n > (2**22 if narrow else 2**19):
         return f"an output of {batch * m * n} elements fills the GPU anyway"
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
-    most_reuse = _most_reuse(sizes, layouts, alignment, highest) if suits_xla else 160
+    most_reuse = _most_reuse(types, layouts, alignment, highest) if suits_xla else 160
     if m * n > most_reuse * (m + n):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"
     return None
 
 
-def _most_reuse(sizes: list[int], layouts: tuple[str, ...], alignment: int, highest: bool) -> int:
+def _most_reuse(types: tuple[np.dtype, ...], layouts: tuple[str, ...], alignment: int, highest: bool) -> int:
     """The multiply-adds per operand element up to which the kernels keep ahead, on operands that suit XLA."""
+    sizes = [dtype.itemsize for dtype in types]
     if 8 in sizes:
         return 40
     if highest and 4 in sizes:
         return 64
     if 1 in sizes:
-        # Only 8-bit weights stored as [k, n] run on wgmma.
-        on_wgmma = sorted(zip(sizes, layouts, strict=True)) == [(1, "outer"), (2, "k")]
-        return 150 if on_wgmma else 32
+        on_wgmma = any(
+            _planner.wgmma_takes(types[i].name, types[1 - i].name, layouts[1 - i] == "outer") for i in (0, 1)
+        )
+        # cuBLAS multiplies fp8 only with K innermost, and XLA's own kernel for other layouts is very slow.
+        slow_in_xla = "outer" in layouts and all(dtype.name.startswith("float8") for dtype in types)
+        return 150 if on_wgmma or slow_in_xla else 32
     # 16-bit tiles are limited by L2, which is slower with lines that straddle its own.
     return 150 if sizes == [4, 4] or (sizes == [2, 2] and alignment == 128) else 100

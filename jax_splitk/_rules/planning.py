@@ -21,7 +21,8 @@ class Plan:
     """How one product runs on one device. The values may change between releases.
 
     Attributes:
-        kernel: The kernel family: `"wgmma"`, `"mma"`, `"fma"`, `"gemv"` or `"cpu"`. `"xla"` means fallback.
+        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fma"`, `"gemv"` or `"cpu"`. `"xla"` means
+            fallback.
         tile: One block's share of the output, as (M, N). `None` for XLA.
         slices: How many parts K is cut into.
         reduction: Where the parts are added, `"cluster"` or `"workspace"`. `"auto"` for XLA.

@@ -174,6 +174,7 @@ def test_every_device(platform):
 def test_cuda_graphs(commands):
     code = """
         import jax, numpy as np, jax_splitk as sk
+        from jax_splitk import _cuda
         from helpers import BF16, F32, REDUCTIONS, assert_equal, integers, wide
 
         configs = [sk.Config(reduction=reduction, fallback=False) for reduction in REDUCTIONS]
@@ -184,9 +185,14 @@ def test_cuda_graphs(commands):
             results = function(a, b)
             assert_equal(results, [(wide(a) + 1) @ wide(b)] * len(configs))
             kept += results * (seed % 3 == 0)  # Moves the next call's buffers, so that the graph is updated too.
-        print("right")
+        a, b = jax.device_put((a, b))
+        before = _cuda.handled_calls()
+        for _ in range(40):
+            jax.block_until_ready(function(a, b))
+        calls = (_cuda.handled_calls() - before) / len(configs)
+        print("launched" if calls == 40 else "replayed" if calls < 10 else calls)
     """
     flags = (
         f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer={commands} --xla_gpu_graph_min_graph_size=1"
     )
-    assert output_of(start_python(code, XLA_FLAGS=flags.strip())) == ["right"]
+    assert output_of(start_python(code, XLA_FLAGS=flags.strip())) == ["replayed" if commands else "launched"]

@@ -7,7 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import BF16, F32, I8, KERNELS, LONG, count_calls, lowered_for, spec
+from helpers import BF16, E4M3, F32, I8, KERNELS, LONG, count_calls, lowered_for, spec
 
 import jax_splitk as sk
 
@@ -110,8 +110,12 @@ def test_a_short_k_runs_here_only_where_there_is_enough_to_gain(n, k, dtype, pre
         (192, 304, (BF16, BF16), {}, False),
         (192, 303, (BF16, BF16), {}, True),
         (128, 1024, (BF16, I8), {}, True),
-        (128, 1024, (BF16, I8), {"trans_b": True}, False),
-        (32, 1024, (BF16, I8), {"trans_b": True}, True),
+        (128, 1024, (BF16, I8), {"trans_b": True}, True),
+        (128, 1024, (E4M3, E4M3), {"trans_b": True}, False),
+        (32, 1024, (E4M3, E4M3), {"trans_b": True}, True),
+        (128, 1024, (E4M3, E4M3), {}, True),
+        (80, 8192, (BF16, BF16), {}, True),
+        (144, 8192, (BF16, BF16), {}, False),
     ],
 )
 def test_a_wide_output_runs_here_only_where_the_arithmetic_keeps_up(m, n, types, keywords, ours):

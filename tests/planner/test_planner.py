@@ -6,12 +6,13 @@ import jax
 import pytest
 
 import jax_splitk as sk
-from bench.problems import call_of, random_shapes, workspace_bytes_of
+from bench.draw import draw_shapes, draw_unusual_shapes
+from bench.planner.problems import call_of, workspace_bytes_of
 from bench.shapes import Shape, read_shapes
 from jax_splitk import _planner
 
 H100 = _planner.device_named("H100")
-SHAPES = read_shapes()[::3] + random_shapes(15, seed=0)
+SHAPES = read_shapes()[::3] + draw_shapes(0, each=3) + draw_unusual_shapes(0, 10)
 
 
 def call(m, n, k, **options):

@@ -1,0 +1,1 @@
+"""Times the planner's candidates, and fits its cost model to them."""
