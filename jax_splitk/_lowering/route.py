@@ -70,6 +70,13 @@ def check_unreduced(product: Product) -> None:
         raise refusal(product, UNREDUCED)
 
 
+def check_offloaded(product: Product, platform: str) -> None:
+    """Raises unless a program for this platform may compute the product on its host."""
+    if platform != "cpu" and not may_fall_back(product):
+        # XLA aborts the process on a custom call there.
+        raise refusal(product, 'a GPU program cannot run one under compute_on("device_host")')
+
+
 def route(
     product: Product, operands: Mapping[str, Shaped], platform: str | None, facts: Facts = NO_FACTS
 ) -> Call | str:

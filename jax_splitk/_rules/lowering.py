@@ -15,7 +15,7 @@ from jax.interpreters.mlir import ir
 
 from jax_splitk import _native
 from jax_splitk._lowering import custom_call
-from jax_splitk._lowering.route import Call, may_fall_back, refusal, route
+from jax_splitk._lowering.route import Call, check_offloaded, may_fall_back, refusal, route
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
 from jax_splitk._product.labels import Product
@@ -45,7 +45,11 @@ def _lower_to_dot(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], pro
 def _lower_for_each_platform(
     ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product
 ) -> Sequence[ir.Value]:
-    platforms = ["cpu"] if is_offloaded(ctx.jaxpr_eqn_ctx) else ctx.platforms or ctx.module_context.platforms
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if is_offloaded(ctx.jaxpr_eqn_ctx):
+        for platform in ctx.module_context.platforms:
+            check_offloaded(product, platform)
+        platforms = ["cpu"]
     if len(platforms) == 1:
         return _lower_for(platforms[0], ctx, values, product)
 

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax_splitk import _native, _planner
 from jax_splitk._config import demands
 from jax_splitk._lowering import custom_call
-from jax_splitk._lowering.route import refusal, route
+from jax_splitk._lowering.route import check_offloaded, refusal, route
 from jax_splitk._product.labels import avals_of
 from jax_splitk._product.origins import absorb
 from jax_splitk._rules import sharding
@@ -69,7 +69,9 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
             raise TypeError(f"a plan needs concrete sizes, but {role} has shape {aval.shape}")
     direct = absorb(product, product.by_role(map(makers.value, eqn.invars)), avals, offloaded=is_offloaded(eqn.ctx))
     avals = direct.avals if product.sharding is None else sharding.local_types(direct.product, direct.avals)
-    platform, description = _describe("cpu" if direct.facts.offloaded else device)
+    platform, description = _describe(device)
+    if direct.facts.offloaded:
+        check_offloaded(product, platform)
     call = route(direct.product, avals, platform, direct.facts)
     if isinstance(call, str):
         return Plan(reason=call)

@@ -139,15 +139,21 @@ def test_a_product_on_the_host_is_xlas(compiled):
     assert "host" in compiled["host"].text.lower()
 
 
+def test_a_gpu_program_refuses_a_kernel_on_the_host():
+    traced = jax.jit(functools.partial(on_host, config=KERNELS)).trace(spec(16, K), spec(K, 32))
+    assert count_calls(traced.lower(lowering_platforms=("cpu",)).as_text()) == 1
+    with pytest.raises(ValueError, match="device_host"):
+        traced.lower(lowering_platforms=("cuda",))
+
+
 def test_report_sees_that_a_product_is_on_the_host():
     specs = spec(16, K), spec(K, 32)
     assert [sk.report(f, device="H100")(*specs)[0].plan.kernel == "xla" for f in (sk.matmul, on_host)] == [False, True]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [None, KERNELS])
-def test_a_product_on_the_host_runs(config):
+def test_a_product_on_the_host_runs():
     a, b = integers(16, K), integers(K, 32)
-    lowered = jax.jit(functools.partial(on_host, config=config)).lower(a, b)
-    assert count_calls(lowered.as_text()) == (config is KERNELS)
+    lowered = jax.jit(on_host).lower(a, b)
+    assert count_calls(lowered.as_text()) == 0
     assert_equal(lowered.compile()(a, b), a @ b)
