@@ -109,9 +109,8 @@ struct GemvParams {
 };
 
 constexpr int kReduceThreads = 256;
-constexpr int kWorkspaceThreads = 128;  // At most one fragment.
 
-// Four or more neighbouring lanes share a quad. In a tree they take turns at its terms, and otherwise each adds one
+// Four or more lanes share a quad. In a tree they take turns at its terms, and otherwise each adds one
 // element's from left to right.
 struct WorkspaceParams {
   int terms;

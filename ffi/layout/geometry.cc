@@ -14,6 +14,12 @@ constexpr int kLargestSeparateSums = 36 * 1024;
 
 bool Triangular(const Plan& plan) { return plan.mirror && plan.tile_rows == plan.tile_cols; }
 
+int BlockRegisters(const Problem& problem, const Plan& plan) {
+  const Tile tile = TileOf(problem, plan);
+  const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
+  return tile.registers() * (kLoadWarps + warps) * 32;
+}
+
 void PlaceSums(const Plan& plan, Geometry& g) {
   const int ring_end = kBarrierBytes + plan.stages * g.stage_bytes + g.buffer_bytes;
   g.sums_overlaps = g.sums_bytes > kLargestSeparateSums;
@@ -30,11 +36,14 @@ int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
   return plan.kernel == Kernel::kGemv ? CeilDiv(tiles, kGemvWarps) : tiles;
 }
 
-int ResidentByRegisters(const Problem& problem, const Plan& plan) {
-  const Tile tile = TileOf(problem, plan);
-  if (plan.kernel == Kernel::kFma) return tile.math == Math::kF64 ? 1 : 2;
-  const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
-  return kRegisters / (tile.registers() * (kLoadWarps + warps) * 32);
+int ResidentByRegisters(const Problem& problem, const Plan& plan) { return kRegisters / BlockRegisters(problem, plan); }
+
+bool ReduceKernelFitsBeside(const Problem& problem, const Plan& plan, const Geometry& g, const Device& device) {
+  const int64_t resident =
+      std::min<int64_t>(CeilDiv(g.blocks * plan.slices, device.multiprocessors), ResidentByRegisters(problem, plan));
+  const int registers = kWorkspaceThreads * WorkspaceRegisters(SizeOf(problem.accumulator()));
+  return device.hopper && resident * BlockRegisters(problem, plan) + registers <= kRegisters &&
+         resident * (g.shared_bytes + kReservedBytes) + kWorkspaceSharedBytes <= device.shared_bytes;
 }
 
 // A cluster of more than two stays inside one group of multiprocessors, and cannot use a few of them at all. The groups

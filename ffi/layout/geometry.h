@@ -46,6 +46,9 @@ int64_t BlocksPerSlice(const Problem& problem, const Plan& plan);
 // How many of the plan's blocks a multiprocessor has registers for.
 int ResidentByRegisters(const Problem& problem, const Plan& plan);
 
+// Whether a multiprocessor has room for a block of the reduce kernel while the plan's own blocks run.
+bool ReduceKernelFitsBeside(const Problem& problem, const Plan& plan, const Geometry& geometry, const Device& device);
+
 // How many clusters run at once with `resident` blocks on each multiprocessor.
 int64_t ClusterCapacity(const Device& device, int cluster, int resident);
 

@@ -72,8 +72,8 @@ int PaddedPitch(const StagedOperand& operand, bool tma) {
     return std::tuple(std::max(conflicts, FreeConflicts(operand)), by_tma ? -SharedAlignment(operand, pitch) : 0,
                       conflicts);
   };
-  // Unaligned lines keep 15 bytes apart, so that no two share a chunk.
-  const int least = operand.line_bytes + (operand.aligned ? 0 : 15);
+  // No two lines share a chunk.
+  const int least = operand.SpanOf(operand.line_bytes);
   const int first = least + static_cast<int>((operand.line_stride - least) & 15);
   int best = first;
   for (int pitch = first; pitch < first + kBankBytes; pitch += 16) {

@@ -44,6 +44,9 @@ struct StagedOperand {
     return aligned ? 0 : reinterpret_cast<uintptr_t>(address) & (element_bytes > 1 ? 31 : 15);
   }
 
+  // The bytes of the chunks that hold a line, wherever it starts.
+  SPLITK_INLINE int SpanOf(int line) const { return (line + (aligned ? 0 : 16 - element_bytes) + 15) & ~15; }
+
   // What one box brings, and how far it lies from the next.
   SPLITK_INLINE int box_bytes() const { return box_lines * pitch; }
   SPLITK_INLINE int box_step() const { return ((box_lines + 7) & ~7) * pitch; }

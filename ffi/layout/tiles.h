@@ -28,6 +28,11 @@ constexpr int kLeastMulticastCols = 128;
 constexpr int kFmaTile = 4;
 constexpr int kGemvWarps = 4;
 
+// A block of the kernel that reduces the workspace.
+constexpr int kWorkspaceThreads = 128;  // At most one fragment.
+constexpr int kWorkspaceSharedBytes = kWorkspaceThreads * sizeof(double);
+constexpr int WorkspaceRegisters(int accumulator_bytes) { return accumulator_bytes == 8 ? 128 : 80; }
+
 // The fma kernel's threads along one side of its tile: a power of two, so that shuffles can add across the rest.
 constexpr int FmaThreads(int extent) { return extent <= kFmaTile ? 1 : 2 * FmaThreads(CeilDiv(extent, 2)); }
 
@@ -64,6 +69,7 @@ struct Tile {
 
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
   constexpr bool total_in_registers() const {
+    if (kernel == Kernel::kMma && math == Math::kTf32x3) return accumulator_registers() <= 16;
     return accumulator_registers() <= (kernel != Kernel::kWgmma || rewrites_b() ? 32 : widens() ? 16 : 64);
   }
 
@@ -77,16 +83,18 @@ struct Tile {
     return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
   }
 
-  // The most that a thread may have. 64 and 80 let blocks share a multiprocessor, and 144 leaves room there for a block
-  // of the reduce kernel.
+  // The most that a thread may have. 64 and 80 let blocks share a multiprocessor, and 144 (128 for f64) leaves room
+  // there for a block of the reduce kernel.
   constexpr int registers() const {
+    if (kernel == Kernel::kFma) return math == Math::kF64 ? 128 : 80;
     const int sums = accumulator_registers();
     if (kernel == Kernel::kStagedWgmma) return sums > 32 || math == Math::kTf32x3 ? 168 : 144;
     if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
     if (rewrites_b()) return sums <= 4 ? 128 : 144;
     if (kernel == Kernel::kWgmma && widens()) return sums <= 16 ? 128 : sums <= 32 ? 144 : 168;
     if (kernel == Kernel::kWgmma) return sums <= 16 ? 64 : sums <= 32 ? 80 : sums <= 64 ? 144 : 168;
-    return sums <= 8 ? 80 : math == Math::kTf32x3 || math == Math::kF64 ? 168 : 144;
+    if (math == Math::kF64) return sums <= 8 ? 80 : sums <= 16 ? 128 : 168;
+    return sums <= 8 ? 80 : math == Math::kTf32x3 && sums > 32 ? 168 : 144;
   }
 };
 

@@ -68,7 +68,7 @@ Destination DestinationOf(const Problem& p) {
 }
 
 // Up to a cluster's worth of terms are added left to right, as a cluster adds them.
-void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, const Device& device,
+void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, bool beside, const Device& device,
                            cudaStream_t stream) {
   const bool tree = terms > kMaxCluster && !p.options.batch_invariant;
   int log2_lanes = 2;
@@ -76,7 +76,12 @@ void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, c
   const bool discard =
       terms * WorkspaceBytesPerGroup(p) >= kLeastDiscardedBytes && reinterpret_cast<uintptr_t>(to.workspace) % 128 == 0;
   const int64_t blocks = (int64_t{to.group_fragments} * 32 << log2_lanes) / kWorkspaceThreads;
-  Start(ReduceWorkspaceKernel(p.accumulator(), tree), {blocks, 1, kWorkspaceThreads, 0, 1, 1, device.hopper},
+  // Blocks that wait for room would pile onto the first multiprocessors to finish, and queue there for L2. Asking for
+  // shared memory spreads them over half of the chip.
+  const int64_t each = CeilDiv(2 * blocks, device.multiprocessors);
+  const bool spread = device.hopper && !beside && each < 4;
+  const int shared_bytes = spread ? device.shared_bytes / (each + 1) + kReservedBytes : kWorkspaceSharedBytes;
+  Start(ReduceWorkspaceKernel(p.accumulator(), tree), {blocks, 1, kWorkspaceThreads, shared_bytes, 1, 1, device.hopper},
         WorkspaceParams{terms, log2_lanes, discard, to}, device, stream);
 }
 
@@ -187,7 +192,7 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
     start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }
 
-  if (plan.workspace) LaunchReduceWorkspace(p, to, groups, device, stream);
+  if (plan.workspace) LaunchReduceWorkspace(p, to, groups, ReduceKernelFitsBeside(p, plan, g, device), device, stream);
 }
 
 }  // namespace

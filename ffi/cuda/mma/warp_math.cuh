@@ -169,7 +169,14 @@ struct Tf32x3Math : FloatMath {
 #pragma unroll
       for (int j = 0; j < kCols; ++j) {
         float b_high[4], b_low[4];
-        Split(b[d][j], b_high, b_low);
+        if constexpr (std::is_same_v<B, SameAsA>) {
+          // A and B take their registers in different orders. ptxas would copy them again for every instruction.
+          const auto copy = [](float x) { return __uint_as_float(__float_as_uint(x) ^ HiddenZero()); };
+#pragma unroll
+          for (int e = 0; e < 4; ++e) b_high[e] = copy(a_high[j][e]), b_low[e] = copy(a_low[j][e]);
+        } else {
+          Split(b[d][j], b_high, b_low);
+        }
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           if (!Needed<B>(i, j)) continue;

@@ -1,29 +1,33 @@
 // The second kernel of a product: adds the workspace's sums in a fixed order and applies the epilogue once.
 //
-// Layout. The workspace holds quads in register order (params.h), and neighbouring lanes share each quad's terms.
+// Layout. The workspace holds quads in register order (params.h). A warp has eight neighbouring quads and four lanes
+// for each, so that it loads whole lines. Where there are many terms, two or four warps share their quads.
 //
 // Barriers. It starts while the first kernel still runs, by programmatic dependent launch, so everything before
-// griddepcontrol.wait is free. After it there is one round of loads, a few shuffles, and one store for each thread.
+// griddepcontrol.wait is free. After it there is one round of loads, a few shuffles, a block barrier if warps share,
+// and the stores.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/output/store.cuh"
 
 namespace splitk {
 namespace {
 
-// Adds the quads of each `lanes` neighbouring lanes. A lane gets element Lane() % 4 of the total.
+constexpr int kWarpQuads = 8;
+
+// Adds the quads of the `warps` * 4 lanes that share one. A lane gets element Lane() / 8 of the total.
 template <class Acc>
-SPLITK_DEVICE Acc AddAcrossLanes(const Quad<Acc>& q, int lanes) {
+SPLITK_DEVICE Acc AddAcrossLanes(const Quad<Acc>& q, int warps) {
   const auto trade = [](Acc first, Acc second, int distance) {
     const bool upper = Lane() & distance;
     return Add(upper ? second : first, __shfl_xor_sync(~0u, upper ? first : second, distance));
   };
-  Acc sum = trade(trade(q.v[0], q.v[1], 1), trade(q.v[2], q.v[3], 1), 2);
-#pragma unroll
-  for (int distance = 4; distance < 16; distance *= 2) {
-    const Acc other = __shfl_xor_sync(~0u, sum, distance);
-    if (distance < lanes) sum = Add(sum, other);
-  }
-  return sum;
+  Acc sum = trade(trade(q.v[0], q.v[1], kWarpQuads), trade(q.v[2], q.v[3], kWarpQuads), 2 * kWarpQuads);
+  if (warps == 1) return sum;
+  Acc* const sums = reinterpret_cast<Acc*>(shared_memory);
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  sum = Add(sum, sums[threadIdx.x ^ 32]);
+  return warps == 2 ? sum : Add(sum, Add(sums[threadIdx.x ^ 64], sums[threadIdx.x ^ 96]));
 }
 
 // By the whole block, once it has read its quads of every term: a few whole lines of each.
@@ -42,11 +46,12 @@ SPLITK_DEVICE void DiscardTerms(const WorkspaceParams& p) {
 }
 
 template <class Acc, bool kTree>
-__global__ __launch_bounds__(kWorkspaceThreads,
-                             24 / sizeof(Acc)) void ReduceWorkspace(const __grid_constant__ WorkspaceParams p) {
+__global__ __maxnreg__(WorkspaceRegisters(sizeof(Acc))) void ReduceWorkspace(
+    const __grid_constant__ WorkspaceParams p) {
   const Destination& to = p.to;
-  const int lanes = 1 << p.log2_lanes, member = threadIdx.x & (lanes - 1);
-  const uint64_t quad = (uint64_t{blockIdx.x} * kWorkspaceThreads + threadIdx.x) >> p.log2_lanes;
+  const int lanes = 1 << p.log2_lanes, member = threadIdx.x / kWarpQuads & (lanes - 1);
+  const uint64_t thread = uint64_t{blockIdx.x} * kWorkspaceThreads + threadIdx.x;
+  const uint64_t quad = (thread / kWarpQuads >> p.log2_lanes) * kWarpQuads + threadIdx.x % kWarpQuads;
   uint32_t entry = quad / 32;
   const int col = to.fragment_cols.Pop(entry) * kFragmentCols, row = to.fragment_rows.Pop(entry) * kFragmentRows;
   const Place<4> whole(to, row, col, quad % 32);
@@ -60,21 +65,22 @@ __global__ __launch_bounds__(kWorkspaceThreads,
   const int terms = kTree ? (p.terms + lanes - 1 - member) >> p.log2_lanes : p.terms;
   const int count = Keep(whole.valid[0] | whole.valid[1] ? terms : 0);
 
+  const auto writer = [&](bool mirrored) {
+    return PlaceWriter<Acc, 1>(to, entry, 0,
+                               Place<1>(to, member < 4 ? row : to.m, col, quad % 32, member % 4, mirrored));
+  };
+  PlaceWriter<Acc, 1> write = writer(false), write_mirrored = write;
+  if (to.mirror) write_mirrored = writer(true);
+
+  ptx::WaitForPrimaryGrid();
   Acc sum[1];
-#pragma unroll 1
-  for (int mirrored = 0; mirrored <= to.mirror; ++mirrored) {
-    const Place<1> place(to, member < 4 ? row : to.m, col, quad % 32, member % 4, mirrored);
-    const PlaceWriter<Acc, 1> writer(to, entry, 0, place);
-    if (!mirrored) {
-      ptx::WaitForPrimaryGrid();
-      if constexpr (kTree) {
-        sum[0] = AddAcrossLanes(AddInOrder<kTreeTermsPerLane>(first, stride, count), lanes);
-      } else {
-        sum[0] = AddInOrder<kMaxCluster>(first, stride, count);
-      }
-    }
-    writer(sum);
+  if constexpr (kTree) {
+    sum[0] = AddAcrossLanes(AddInOrder<kTreeTermsPerLane>(first, stride, count), lanes / 4);
+  } else {
+    sum[0] = AddInOrder<kMaxCluster>(first, stride, count);
   }
+#pragma unroll 1
+  for (int mirrored = 0; mirrored <= to.mirror; ++mirrored, write = write_mirrored) write(sum);
   if (p.discard) DiscardTerms<Acc>(p);
 }
 

@@ -25,40 +25,45 @@ SPLITK_DEVICE const char* RowAddress(const StagedSource& source, const Batch& ba
   return address;
 }
 
-// The lines that one operand puts in one stage. The functions are for a whole warp.
+// For a chunk that is not wholly inside its operand, whose address a copy instruction must never see.
+SPLITK_DEVICE void CopyLastChunk(uint32_t to, const char* from, int bytes) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < 15; ++i) words[i / 4] |= i < bytes ? uint32_t{static_cast<uint8_t>(from[i])} << i % 4 * 8 : 0;
+  *static_cast<uint4*>(__cvta_shared_to_generic(to)) = {words[0], words[1], words[2], words[3]};
+}
+
+// The lines that one operand puts in one stage. They move as aligned chunks of 16 bytes, and a `span` counts the bytes
+// from the start of a line's first chunk. The functions are for a whole warp, which takes about five cycles for each
+// instruction, so the loops do little.
 struct Lines {
   uint32_t to;
   const char* from;
   int count, bytes, pitch;
   int64_t stride;
 
-  SPLITK_DEVICE void CopyInBulk(uint32_t barrier, uint64_t policy) const {
-    // Each copy is the aligned range around a line.
-    const auto size = [&](uint32_t start) { return RoundUp(bytes + start % 16, 16u); };
-    int total = 0;
+  SPLITK_DEVICE void CopyInBulk(int span, uint32_t barrier, uint64_t policy) const {
+    if (!ptx::Elect()) return;
+    ptx::ExpectBytes(barrier, count * span);
+    uint32_t t = to;
+    const char* f = from;
+    const auto copy = [&] {
+      ptx::CopyBulk(t & ~15u, AlignDown(f), span, barrier, policy);
+      t += pitch, f += stride;
+    };
 #pragma unroll 1
-    for (int line = Lane(); line < count; line += 32) total += size(to + line * pitch);
-    total = __reduce_add_sync(~0u, total);
-    if (ptx::Elect()) {
-      ptx::ExpectBytes(barrier, total);
-      uint32_t t = to;
-      const char* f = from;
-#pragma unroll 2
-      for (int line = 0; line < count; ++line, t += pitch, f += stride) {
-        ptx::CopyBulk(t & ~15u, AlignDown(f), size(t), barrier, policy);
-      }
-    }
+    for (int left = count % 4; left > 0; --left) copy();
+#pragma unroll 1
+    for (int left = count / 4; left > 0; --left) copy(), copy(), copy(), copy();
   }
 
-  // Calls `copy` for this lane's share of the aligned chunks that cover the lines, with each one's line and its offset
-  // from the start of that line, which may be negative. One warp needs many independent instructions to run fast, so
-  // the loops are the same in every lane, and a turn takes kChunks chunks from each of kTurnLines lines.
-  template <int kLanesPerLine, int kTurnLines, int kChunks, class CopyOne>
-  SPLITK_DEVICE void ForEachChunk(CopyOne copy) const {
+  // A turn takes kChunks chunks from each of kTurnLines lines.
+  template <int kLanesPerLine, int kTurnLines, int kChunks>
+  SPLITK_DEVICE void CopyChunks(int span, uint64_t policy) const {
     constexpr int kLinesAtOnce = 32 / kLanesPerLine, kStep = 16 * kLanesPerLine;
     const int first = Lane() / kLanesPerLine;
 #pragma unroll 1
-    for (int done = 0; done < bytes + 15; done += kChunks * kStep) {
+    for (int done = 0; done < span; done += kChunks * kStep) {
       const int skip = done + Lane() % kLanesPerLine * 16;
       uint32_t t = to + first * pitch + skip;
       const char* f = from + first * stride + skip;
@@ -66,12 +71,39 @@ struct Lines {
       for (int turn = 0; turn < count; turn += kTurnLines * kLinesAtOnce) {
 #pragma unroll
         for (int j = 0; j < kTurnLines; ++j, t += kLinesAtOnce * pitch, f += kLinesAtOnce * stride) {
-          const int line = turn + j * kLinesAtOnce + first, byte = skip - t % 16;
-          const int left = line < count ? bytes - byte : 0;
 #pragma unroll
-          for (int i = 0; i < kChunks * kStep; i += kStep)
-            copy(i < left, (t & ~15u) + i, AlignDown(f) + i, line, byte + i);
+          for (int i = 0; i < kChunks * kStep; i += kStep) {
+            const bool wanted = (turn + j * kLinesAtOnce + first < count) & (skip + i < span);
+            ptx::CopyChunkIf(wanted, (t & ~15u) + i, AlignDown(f) + i, policy);
+          }
         }
+      }
+    }
+  }
+
+  // The at most two chunks of each line that follow `span`, with zeros after the line's end.
+  SPLITK_DEVICE void CopyEnds(int span, const char* operand_end) const {
+#pragma unroll 1
+    for (int line = Lane() / 2; line < count; line += 16) {
+      const uint32_t start = to + line * pitch;
+      const int skip = span + Lane() % 2 * 16, valid = min(bytes + static_cast<int>(start % 16) - skip, 16);
+      const char* const chunk = AlignDown(from + line * stride) + skip;
+      if (valid <= 0) continue;
+      chunk + 16 <= operand_end ? ptx::CopyPartialChunk((start & ~15u) + skip, chunk, valid)
+                                : CopyLastChunk((start & ~15u) + skip, chunk, valid);
+    }
+  }
+
+  // Clears the chunks that start in the `more` bytes after each line.
+  SPLITK_DEVICE void ClearAfter(int more) const {
+    const int log2_lanes = count == 1 ? 5 : 2, step = 16 << log2_lanes;
+#pragma unroll 1
+    for (int line = Lane() >> log2_lanes; line < count; line += 32 >> log2_lanes) {
+      const uint32_t end = to + line * pitch + bytes;
+#pragma unroll 1
+      for (uint32_t at = RoundUp(end, 16u) + (Lane() * 16 & (step - 1)); at < end + more; at += 4 * step) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) ptx::ClearChunkIf(at + i * step < end + more, at + i * step);
       }
     }
   }
@@ -80,14 +112,6 @@ struct Lines {
     return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(address) & ~uintptr_t{15});
   }
 };
-
-// For a chunk that is not wholly inside its operand, whose address a copy instruction must never see.
-SPLITK_DEVICE void CopyLastChunk(uint32_t to, const char* from, int bytes) {
-  uint32_t words[4] = {};
-#pragma unroll
-  for (int i = 0; i < 15; ++i) words[i / 4] |= i < bytes ? uint32_t{static_cast<uint8_t>(from[i])} << i % 4 * 8 : 0;
-  *static_cast<uint4*>(__cvta_shared_to_generic(to)) = {words[0], words[1], words[2], words[3]};
-}
 
 // Starts the copies of `depth` of K from `k` on. By one whole warp.
 SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& block, int k, int depth,
@@ -119,53 +143,33 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   const char* const from = RowAddress(source, p.to.batch, role, block.entry, row) + k * source.k_bytes;
   const uint32_t shift = layout.Shift(from), head = shift % 16;
   const uint64_t policy = ptx::CachePolicy(layout.evict_first);
-  const int padded = min(RoundUp(depth, kUnit), p.stage_k);
+  const int padded = min(RoundUp(depth, kUnit), p.stage_k), size = layout.element_bytes;
   // Whole chunks reach past the end of a line. That is harmless unless the operand ends there, or zeros belong there.
   const bool whole = k + padded + (layout.aligned || (layout.flat && head == 0) ? 0 : 16) <= p.schedule.k;
-  if (SPLITK_HOPPER && whole && layout.flat) {
-    const int size = RoundUp(depth * layout.pitch + head, 16u);
-    if (ptx::Elect()) {
-      ptx::ExpectBytes(ring.full(), size);
-      ptx::CopyBulk(part + shift - head, from - head, size, ring.full(), policy);
+  const int rows = min(source.tile, source.rows - row);
+  Lines lines{part + shift, from, 1, depth * layout.pitch, layout.pitch, 0};
+  int span;
+  if (layout.flat) {
+    span = (lines.bytes + head + (whole ? 15 : 0)) & ~15;
+    if (!SPLITK_HOPPER) lines.CopyChunks<32, 1, 4>(span, policy);
+    if (SPLITK_HOPPER && span > 0) lines.CopyInBulk(span, ring.full(), policy);
+  } else {
+    lines.count = layout.mn_major ? depth : rows;
+    lines.bytes = (layout.mn_major ? rows : depth) * size;
+    lines.stride = layout.line_stride;
+    span = whole ? layout.SpanOf(lines.bytes) : lines.bytes & ~15;
+    if (SPLITK_HOPPER && span > 0 && layout.copy == Copy::kTmaBulk) {
+      lines.CopyInBulk(span, ring.full(), policy);
+    } else {
+      lines.CopyChunks<8, 4, 2>(span, policy);
     }
-    return;
   }
+  if (whole) return;
 
-  const int rows = min(source.tile, source.rows - row), size = layout.element_bytes;
-  const auto lines_of = [&](int d) {
-    return Lines{part + shift,
-                 from,
-                 layout.flat       ? 1
-                 : layout.mn_major ? d
-                                   : rows,
-                 layout.flat ? d * layout.pitch : (layout.mn_major ? rows : d) * size,
-                 layout.pitch,
-                 layout.mn_major ? source.k_bytes : source.row_bytes};
-  };
-  const Lines lines = lines_of(depth);
-  if (SPLITK_HOPPER && whole && layout.copy == Copy::kTmaBulk) return lines.CopyInBulk(ring.full(), policy);
-  if (whole) {
-    const auto copy = [&](bool wanted, uint32_t to, const char* chunk, int, int) {
-      if (wanted) ptx::CopyChunk(to, chunk, policy);
-    };
-    return layout.flat ? lines.ForEachChunk<32, 1, 4>(copy) : lines.ForEachChunk<8, 4, 2>(copy);
-  }
-  // The whole grid may be waiting for this stage, so its loop has no branch: a chunk is all data or all zeros, and
-  // those in which a line ends follow, a lane for each line.
-  const auto copy = [&](bool wanted, uint32_t to, const char* chunk, int line, int byte) {
-    const int left = line < lines.count ? lines.bytes - byte : 0;
-    const bool data = left >= 16;
-    ptx::CopyChunkOrZerosIf(wanted & (data | (left <= 0)), to, chunk, data);
-  };
-  layout.flat ? lines_of(padded).ForEachChunk<32, 1, 4>(copy) : lines_of(padded).ForEachChunk<8, 1, 4>(copy);
-#pragma unroll 1
-  for (int line = Lane(); line < lines.count; line += 32) {
-    const uint32_t end = lines.to + line * lines.pitch + lines.bytes, valid = end % 16;
-    const char* const chunk = lines.from + line * lines.stride + lines.bytes - valid;
-    if (valid == 0) continue;
-    chunk + 16 <= source.end ? ptx::CopyPartialChunk(end - valid, chunk, valid)
-                             : CopyLastChunk(end - valid, chunk, valid);
-  }
+  // The whole grid may be waiting for this stage, so this comes after the bulk of it is on its way.
+  lines.CopyEnds(span, source.end);
+  if (layout.mn_major) lines.to += (lines.count - 1) * lines.pitch, lines.count = 1;
+  lines.ClearAfter((padded - depth) * (layout.mn_major ? layout.pitch : size));
 }
 
 template <class Acc>

@@ -21,22 +21,21 @@ SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.
 // Leaves a line of 128 bytes undefined.
 SPLITK_DEVICE void Discard(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
-// Both addresses are multiples of 16.
-SPLITK_DEVICE void CopyChunk(uint32_t to, const void* from, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(to), "l"(from), "l"(policy)
-               : "memory");
+// Both addresses are multiples of 16. These are predicated, where the compiler would branch.
+SPLITK_DEVICE void CopyChunkIf(bool wanted, uint32_t to, const void* from, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;"
+      "  @wanted cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2; }"
+      :
+      : "r"(to), "l"(from), "l"(policy), "r"(uint32_t{wanted})
+      : "memory");
 }
 
-// Predicated, where the compiler would branch. `from` is not used for zeros.
-SPLITK_DEVICE void CopyChunkOrZerosIf(bool wanted, uint32_t to, const void* from, bool data) {
-  asm volatile(
-      "{ .reg .pred copy, clear; setp.ne.u32 copy, %2, 0; setp.ne.u32 clear, %3, 0;"
-      "  @copy cp.async.cg.shared.global [%0], [%1], 16; @clear st.shared.v4.b32 [%0], {0, 0, 0, 0}; }"
-      :
-      : "r"(to), "l"(from), "r"(wanted & data), "r"(wanted & !data)
-      : "memory");
+SPLITK_DEVICE void ClearChunkIf(bool wanted, uint32_t to) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted st.shared.v4.b32 [%0], {0, 0, 0, 0}; }"
+               :
+               : "r"(to), "r"(uint32_t{wanted})
+               : "memory");
 }
 
 // Reads the first `bytes` bytes alone, and fills the rest of the 16 with zeros.

@@ -71,7 +71,7 @@ SPLITK_DEVICE void ArriveExpectingBytes(uint32_t barrier, int bytes) {
   SPLITK_HOPPER_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Arrives once this thread's earlier CopyChunk calls, if any, have landed.
+// Arrives once this thread's earlier copies of chunks, if any, have landed.
 SPLITK_DEVICE void ArriveAfterCopies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }

@@ -46,8 +46,8 @@ SPLITK_DEVICE void AddStage(Acc (&sums)[kFmaTile][kFmaTile], const RowReader<T>&
 }
 
 template <class T>
-__global__ __launch_bounds__(kStagedThreads,
-                             sizeof(T) == 8 ? 1 : 2) void SplitKFma(const __grid_constant__ StagedParams p) {
+__global__ __maxnreg__((Tile{Kernel::kFma, sizeof(T) == 8 ? Math::kF64 : Math::kTf32, 0, 0}
+                            .registers())) void SplitKFma(const __grid_constant__ StagedParams p) {
   using Acc = AccumulatorOf<T>;
   const int warp = Warp() - kLoadWarps;
   const Block block(p.schedule);

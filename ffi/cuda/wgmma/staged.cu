@@ -73,6 +73,7 @@ class TeamWarp {
         has_b_(!block.diagonal && row < p.schedule.tile_cols && block.col + row < p.to.n),
         stores_b_(row < kCols),
         diagonal_(block.diagonal),
+        skips_left_(block.diagonal && row >= 64),
         stage_begin_(first_k),
         k_(first_k + team * kStepK) {
     // Interleaved strips are put back in order here, at the price of a two-way bank conflict.
@@ -142,6 +143,7 @@ class TeamWarp {
 #pragma unroll
       for (int phase = 0; phase < 2 * kFragments / kAtOnce; ++phase) {
         const int first = phase / 2 * kAtOnce;
+        if (kAtOnce < kFragments && first == 0 && skips_left_) continue;
         const bool cross = phase % 2 == 0;
         const uint64_t b = buffers_.descriptor() + first * kFragmentCols * kSwizzledLine / 16;
         float d[kAtOnce][4] = {};
@@ -215,6 +217,7 @@ class TeamWarp {
   Ring ring_;
   Buffers buffers_;
   const bool has_a_, has_b_, stores_b_, diagonal_;
+  const bool skips_left_;  // The left half of the warpgroup's columns is under the diagonal.
   int stage_begin_, k_, to_;
 };
 
