@@ -56,7 +56,8 @@ class Model {
     const Time loading = Loading(), computing = Computing();
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
     const double late = 1 + c_[kLastLap] * std::min<double>(plan_.stages, slice_k_ / plan_.stage_k);
-    const double ends = staged() * c_[kStagedStart] + loading.waiting + late * computing.Shared(1) + Finish();
+    const double ends = g_.threads / 32 * c_[kWarpLaunch] + (staged() && p_.k % kUnit != 0) * c_[kLastUnit] +
+                        loading.waiting + late * computing.Shared(1) + Finish();
     double time =
         c_[kLaunch] + blocks_ * c_[kBlockLaunch] + MainLoop(blocks_ - full_waves * capacity, loading, computing) + ends;
     if (full_waves > 0)
@@ -91,8 +92,9 @@ class Model {
     const double sharing = std::max(std::ceil(blocks / device_.multiprocessors), blocks > alone ? 2.0 : 1.0);
     const double distinct = DistinctBytes() * blocks / blocks_;
     const double from_l2 = blocks * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.multicast));
-    const double bursts =
-        Mean([](const StagedOperand& o, int64_t tiles) { return o.mn_major && tiles == 1 ? 0 : 1.0 / o.line_bytes; });
+    const double bursts = Mean([](const StagedOperand& o, int64_t tiles) {
+      return o.mn_major && tiles == 1 ? 0 : (o.aligned ? 1.0 : 8.0) / o.line_bytes;
+    });
     const double misaligned = Mean([](const StagedOperand& o, int64_t) {
       return o.copy == Copy::kCpAsync ? 0 : (128.0 / SharedAlignment(o, o.swizzled ? 0 : o.pitch) - 1) / 7;
     });
@@ -118,7 +120,7 @@ class Model {
     };
     const double uneven = 1 - width(g_.tiles_m - 1, g_.tiles_n - 1) / width(0, 0);
     const double rings = std::min(1.0, blocks * plan_.stages * g_.stage_bytes / (0.5 * kL2Bytes));
-    return c_[kDrift] * (rings * rings + uneven) / 2 * std::min(1.0, distinct / (4 * kL2Bytes));
+    return c_[kDrift] * (rings * rings / 4 + uneven) * std::min(1.0, distinct / (4 * kL2Bytes));
   }
 
   // One stage. TMA is busy with boxes, and a loading warp waits on its own instructions.
@@ -172,7 +174,10 @@ class Model {
   double ReduceKernel() const {
     // An invariant sum is added from left to right, with a cluster's worth of loads in flight.
     const int more_rounds = p_.options.batch_invariant ? (plan_.slices - 1) / kMaxCluster : 0;
-    return c_[kReduceKernel] + more_rounds * c_[kLatency] + Transfer(plan_.workspace_bytes, c_[kWorkspaceRate]);
+    // Where it has to wait for room, about half of its prologue shows.
+    const double late = ReduceKernelFitsBeside(p_, plan_, g_, device_) ? 0 : 0.5;
+    return c_[kReduceKernel] + (more_rounds + late) * c_[kLatency] +
+           Transfer(plan_.workspace_bytes, c_[kWorkspaceRate]);
   }
 
   const Problem& p_;

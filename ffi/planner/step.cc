@@ -50,7 +50,7 @@ Step StagedWgmma(const Tile& tile, const Plan& plan, const Geometry& g) {
   const double reads_b = g.share_diagonal && g.tiles_m == 1 ? 0 : 1;
   const double a_warps = plan.k_warps * plan.tile_rows / 16.0, b_warps = reads_b * plan.k_warps * plan.tile_cols / 16.0;
   const Reads a = ReadsOf(g.a, tile.math), b = ReadsOf(g.b, tile.math);
-  return {
+  Step step{
       .depth = 1.0 * tile.step_k() * plan.k_warps,
       .wavefronts = sixteens * (a_warps * a.wavefronts + b_warps * b.wavefronts) + plan.k_warps * planes * tile.cols +
                     issued * tile.cols / 4,
@@ -58,6 +58,9 @@ Step StagedWgmma(const Tile& tile, const Plan& plan, const Geometry& g) {
       .tensor_cycles = issued * tile.cols / 2,
       .turns = 2,
       .barriers = planes};
+  // With two planes, reading waits for the tensor cores and they for it.
+  if (planes == 2 && plan.k_warps == 1) step.tensor_cycles += step.instructions + step.wavefronts / 4;
+  return step;
 }
 
 Step Mma(const Tile& tile, const Plan& plan, const Geometry& g) {
@@ -68,10 +71,13 @@ Step Mma(const Tile& tile, const Plan& plan, const Geometry& g) {
   const bool triangle = plan.mirror && g.tiles_m * g.tiles_n == 1 && (b_count == 0 || tile.math == Math::kF64);
   const double fragments = tile.rows * tile.cols / 128.0 * (triangle && tile.rows > 16 ? 0.75 : 1);
   const Reads a = ReadsOf(g.a, tile.math), b = ReadsOf(g.b, tile.math);
+  // Three products and their additions wait for each other, more so in a tile that has no registers to spare.
+  const double per_fragment = tile.math != Math::kTf32x3          ? Passes(tile.math)
+                              : tile.accumulator_registers() > 32 ? 38
+                                                                  : 28;
   Step step{.depth = 1.0 * tile.step_k() * plan.k_warps,
             .wavefronts = warps * sixteens * (a_count * a.wavefronts + b_count * b.wavefronts),
-            .instructions = each * (a_count * a.instructions + b_count * b.instructions +
-                                    fragments * (tile.math == Math::kTf32x3 ? 18 : Passes(tile.math))),
+            .instructions = each * (a_count * a.instructions + b_count * b.instructions + fragments * per_fragment),
             .turns = g.common_index < 0            ? 2.0
                      : g.common_index == kReadOnce ? 1.5
                                                    : 1.0};
