@@ -4,6 +4,7 @@ from jax_splitk import formats
 from jax_splitk._config import Config
 from jax_splitk._dots import dot_general, einsum, matmul
 from jax_splitk._gemm import gemm, partials, reduce
+from jax_splitk._gram import gram
 from jax_splitk._lowering.custom_call import export_safety_checks
 from jax_splitk._plan import plan
 from jax_splitk._quantize import quantize
@@ -29,6 +30,7 @@ __all__ = [
     "export_safety_checks",
     "formats",
     "gemm",
+    "gram",
     "matmul",
     "partials",
     "plan",

@@ -13,10 +13,25 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_splitk._config import ACTIVATIONS, DEFAULT, Config, check_choice, check_config, check_flag, check_positive
 from jax_splitk._dots import Operand, OutSharding
-from jax_splitk._jit import call_inlined
+from jax_splitk._jit import call_inlined, check_arrays
 from jax_splitk._lowering import route
 from jax_splitk._product import xla
-from jax_splitk._product.dtypes import BF16, F16, F32, F64, I8, I32, int8_may_wrap, is_float, is_inexact
+from jax_splitk._product.dtypes import (
+    BF16,
+    C64,
+    C128,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    complex_type,
+    int8_may_wrap,
+    is_complex,
+    is_float,
+    is_inexact,
+    real_type,
+)
 from jax_splitk._product.labels import SLICE, Product, Size, explicit_sharding, fresh_labels, relabel
 from jax_splitk._quantized import Quantized
 from jax_splitk._rewrite.substitute import is_unreduced
@@ -72,7 +87,7 @@ def gemm(
         "out_sharding": out_sharding,
         "config": check_config(config),
     }
-    _arrays(**{name: x for name, x in (("a", a), ("b", b)) if not isinstance(x, Quantized)})
+    check_arrays(**{name: x for name, x in (("a", a), ("b", b)) if not isinstance(x, Quantized)})
     return call_inlined(_gemm, (a, b, *_epilogue_operands(alpha, beta, c, bias)), options)
 
 
@@ -88,8 +103,8 @@ def partials(
     """The first kernel alone: the product of each slice of K, as `[..., slices, m, n]` in the accumulator type.
 
     K is counted in `T = ceil(K / 64)` units, and slice `s` of `S` covers units `s * T // S` up to `(s + 1) * T // S`.
-    An empty slice is zeros. The accumulator is f32, f64 for f64, or int32 for two int8. There is no fallback. The other
-    arguments are those of `gemm`.
+    An empty slice is zeros. The accumulator is f32, f64 for f64, complex for complex, or int32 for two int8. There is
+    no fallback. The other arguments are those of `gemm`.
     """
     options = {
         "slices": check_positive("slices", slices),
@@ -97,7 +112,7 @@ def partials(
         "trans_b": check_flag("trans_b", trans_b),
         "precision": precision,
     }
-    return call_inlined(_partials, _arrays(a=a, b=b), options)
+    return call_inlined(_partials, check_arrays(a=a, b=b), options)
 
 
 def reduce(
@@ -116,7 +131,7 @@ def reduce(
     `preferred_element_type` is given, except that int32 with an epilogue gives f32, as in `gemm`.
     """
     check_choice("activation", activation, ACTIVATIONS)
-    operands = (*_arrays(partials=partials), *_epilogue_operands(alpha, beta, c, bias))
+    operands = (*check_arrays(partials=partials), *_epilogue_operands(alpha, beta, c, bias))
     return call_inlined(_reduce, operands, {"activation": activation, "dtype": preferred_element_type})
 
 
@@ -156,7 +171,7 @@ def _gemm(
 
 def _partials(a: jax.Array, b: jax.Array, *, slices: int, trans_a: bool, trans_b: bool, precision: Any) -> jax.Array:
     product, operands, _ = _matrix_product(a, b, trans_a, trans_b)
-    accumulator = I32 if a.dtype == b.dtype == I8 else F64 if F64 in (a.dtype, b.dtype) else F32
+    accumulator = I32 if a.dtype == b.dtype == I8 else _sum_type(a.dtype, b.dtype)
     dot = jax.make_jaxpr(lambda a, b: lax.dot_general(a, b, product.dimension_numbers, precision, accumulator))
     sliced = _like_dot(product, dot(*operands.values())).with_result(product.out[:-2] + SLICE + "mn")
     return bind(sliced.replace(kind="partials", slices=slices, preferred=accumulator, dtype=accumulator), operands)
@@ -167,8 +182,8 @@ def _reduce(
 ) -> jax.Array:
     if partials.ndim < 3:
         raise ValueError(f"partials must have shape [..., slices, m, n], got {partials.shape}")
-    if partials.dtype not in (F16, BF16, F32, F64, I32):
-        raise TypeError(f"partials must be float16, bfloat16, float32, float64 or int32, got {partials.dtype}")
+    if partials.dtype not in (F16, BF16, F32, F64, I32, C64, C128):
+        raise TypeError(f"partials must be float16, bfloat16, float32, float64, int32 or complex, got {partials.dtype}")
     batch, asked = _batch_labels(partials.ndim - 3), _as_dtype(dtype)
     labels, out = batch + SLICE + "mn", batch + "mn"
     product = Product(
@@ -176,7 +191,7 @@ def _reduce(
         inputs=(("a", labels),),
         out=out,
         summed=SLICE,
-        preferred=I32 if partials.dtype == I32 else F64 if F64 in (partials.dtype, asked or F32) else F32,
+        preferred=I32 if partials.dtype == I32 else _sum_type(partials.dtype, real_type(asked or F32)),
         dtype=partials.dtype,
         config=DEFAULT,
         sharding=relabel(explicit_sharding(jax.typeof(partials)), labels, out),
@@ -188,16 +203,14 @@ def _reduce(
     return bind(product.replace(dtype=default if asked is None else asked), operands)
 
 
-def _arrays(**arguments: Any) -> tuple[Any, ...]:
-    for name, x in arguments.items():
-        if not isinstance(x, ArrayLike) and not hasattr(x, "__jax_array__"):
-            raise TypeError(f"{name} must be an array or a scalar, got {type(x).__name__}")
-    return tuple(arguments.values())
+def _sum_type(*dtypes: np.dtype) -> np.dtype:
+    real = F64 if F64 in map(real_type, dtypes) else F32
+    return complex_type(real) if any(map(is_complex, dtypes)) else real
 
 
 def _epilogue_operands(alpha: Any, beta: Any, c: Any, bias: Any) -> tuple[Any, ...]:
     """In the primitive's order, with None for what does nothing."""
-    _arrays(alpha=alpha, beta=beta, **{name: x for name, x in (("c", c), ("bias", bias)) if x is not None})
+    check_arrays(alpha=alpha, beta=beta, **{name: x for name, x in (("c", c), ("bias", bias)) if x is not None})
     scales = [float(x) if isinstance(x, int | float) else x for x in (alpha, beta)]
     return *(None if isinstance(x, float) and x == 1 else x for x in scales), c, bias
 
@@ -278,7 +291,7 @@ def _add_epilogue(
 
 
 def _check_real(product: Product, operands: Mapping[str, jax.Array]) -> None:
-    if not jnp.issubdtype(product.preferred, jnp.complexfloating):
+    if not is_complex(product.preferred):
         for role, x in operands.items():
             if jnp.iscomplexobj(x):
                 raise TypeError(f"{role} must be real where the product is, got {x.dtype}")

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
+from jax.typing import ArrayLike
 
 from jax_splitk._quantized import Quantized
 from jax_splitk._rules.experimental import register_sparse_rules
@@ -20,6 +21,13 @@ source_info_util.register_exclusion(__file__.removesuffix("_jit.py"))  # Errors 
 
 # Before jax 0.11 there is no choice of when to inline, and True means while tracing.
 _WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+def check_arrays(**arguments: Any) -> tuple[Any, ...]:
+    for name, x in arguments.items():
+        if not isinstance(x, ArrayLike) and not hasattr(x, "__jax_array__"):
+            raise TypeError(f"{name} must be an array or a scalar, got {type(x).__name__}")
+    return tuple(arguments.values())
 
 
 def call_inlined(

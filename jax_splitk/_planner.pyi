@@ -13,12 +13,18 @@ MAX_RUN_UNITS: int
 MAX_SLICES: int
 MAX_CLUSTER: int
 MAX_BATCH_AXES: int
+MAX_BLOCKS: int
 MAX_EXTENT: int
 
 class Array:
     """A dense row-major array. `dtype` is NumPy's name, and `data` an address, which planning does not need."""
 
     def __init__(self, dtype: str, shape: Sequence[int], axes: Sequence[int], data: int = 0) -> None: ...
+
+class Load:
+    """What version 2 adds to an operand: the type it is multiplied as, and its blocks after the first."""
+
+    def __init__(self, type: str, blocks: Sequence[Array], shift: Array | None, weights: Array | None) -> None: ...
 
 class Call:
     """`kind` is "gemm", "partials" or "reduce". The call is checked when it is planned or launched."""
@@ -43,6 +49,8 @@ class Call:
         reduction: int = 0,
         swizzle: int = 0,
         batch_invariant: bool = False,
+        a_load: Load | None = None,
+        b_load: Load | None = None,
     ) -> None: ...
 
 class Device:
@@ -90,6 +98,9 @@ class Plan:
 def device_named(name: str) -> Device: ...
 def wgmma_takes(a: str, b: str, b_mn_major: bool) -> bool:
     """Whether the wgmma kernel multiplies aligned operands of these types, with `a` on its rows."""
+
+def takes_in(gpu: bool, step: str, type: str) -> bool:
+    """Whether a back end does this step of ffi/layout/loads.h as it loads an operand that is multiplied as `type`."""
 
 def plan(call: Call, device: Device, workspace_bytes: int) -> Plan:
     """The plan that a handler picks. A reduce or an empty result has none."""

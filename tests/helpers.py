@@ -131,3 +131,15 @@ def output_of(*processes):
 def import_nnx():
     """Skips the test without Flax NNX, which also fails to import on a JAX that is newer than it knows."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def operands_on_cpu(function, *args):
+    """For each custom call on a CPU, the names of its operands in version 2, or "v1". XLA's own dots are "dot"."""
+    found = re.findall(
+        r'@jax_splitk_\w+_(v1)|operands = "(.*?)"|stablehlo\.(dot)_general', lowered_for("cpu", function, *args)
+    )
+    return list(map("".join, found))
+
+
+def gaussian_integers(*shape, dtype=np.complex64, seed=0):
+    return (integers(*shape, seed=seed) + 1j * integers(*shape, seed=seed + 100)).astype(dtype)

@@ -50,7 +50,7 @@ def test_only_ptx_holds_assembly():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    above = {*LAYERS[LAYERS.index(layer) + 1 :], "_dots", "_gemm", "_plan"}
+    above = {*LAYERS[LAYERS.index(layer) + 1 :], "_dots", "_gemm", "_gram", "_plan"}
     for name, text in sources(f"jax_splitk/{layer}", "*.py").items():
         assert not above & set(re.findall(r"from jax_splitk(?:\.| import )(\w+)", text)), name
 

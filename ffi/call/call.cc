@@ -20,12 +20,23 @@ using Labels = uint32_t;
 constexpr Labels kM = 1 << kLabelM, kN = 1 << kLabelN, kK = 1 << kLabelK, kSlice = 1 << kLabelSlice;
 constexpr Labels kBatch = ((1 << kMaxBatchAxes) - 1) << kFirstBatchLabel;
 
+using Strides = std::array<int64_t, kLabels>;
+
 using splitk::NameOf;
 
 const char* NameOf(Role role) {
   constexpr const char* kNames[kRoles] = {"a", "b", "out", "alpha", "beta", "c", "bias"};
   return kNames[role];
 }
+
+// As version 2 of the custom call names them.
+std::string BlockName(Role role, size_t index) {
+  return NameOf(role) + (index ? std::string(".").append(std::to_string(index)) : "");
+}
+std::string ShiftName(Role role) { return NameOf(role) + std::string("_shift"); }
+std::string WeightsName(Role role) { return NameOf(role) + std::string("_weights"); }
+
+constexpr Label RowsOf(Role role) { return role == kA ? kLabelM : kLabelN; }
 
 std::string LabelName(int64_t label) {
   constexpr const char* kNames[] = {"M", "N", "K", "the slice axis"};
@@ -43,11 +54,15 @@ class Geometry {
  public:
   explicit Geometry(const Call& call) : call_(call) { sizes_.fill(1); }
 
-  // The array must exist, and have every label in `required` and none outside `required` and `optional`.
-  void Add(Role role, Labels required, Labels optional) {
-    const char* name = NameOf(role);
-    if (!call_.arrays[role]) Reject(name, " is missing");
-    const Array& array = *call_.arrays[role];
+  void Add(Role role, Labels required, Labels optional, Labels partial = 0) {
+    if (!call_.arrays[role]) Reject(NameOf(role), " is missing");
+    strides_[role] = StridesOf(NameOf(role), *call_.arrays[role], required, optional, partial);
+  }
+
+  // The array must have every label in `required` and none outside `required` and `optional`. Along those in `partial`
+  // it has a size of its own.
+  Strides StridesOf(const char* name, const Array& array, Labels required, Labels optional, Labels partial) {
+    Strides strides = {};
     if (array.shape.size() != array.axes.size()) {
       Reject(name, " has shape ", ListOf(array.shape), " but axes ", ListOf(array.axes));
     }
@@ -66,15 +81,17 @@ class Geometry {
       if (size < 0 || size > kMaxExtent) {
         Reject(LabelName(label), " has size ", size, " in ", name, "; sizes are 0 to ", kMaxExtent);
       }
-      if ((known_ & bit) && size != sizes_[label]) {
+      if ((known_ & bit & ~partial) && size != sizes_[label]) {
         Reject(LabelName(label), " has size ", size, " in ", name, " but ", sizes_[label], " in ", owners_[label]);
       }
       present |= bit;
-      sizes_[label] = size;
-      owners_[label] = name;
+      if (!(known_ & bit)) {
+        sizes_[label] = size;
+        owners_[label] = name;
+      }
       if (empty || size == 1) continue;
       if (elements > kMaxElements / size) Reject(name, " is too large to address: ", ListOf(array.shape));
-      strides_[role][label] = elements;
+      strides[label] = elements;
       elements *= size;
     }
     for (int label = 0; label < kLabels; ++label) {
@@ -83,11 +100,22 @@ class Geometry {
       }
     }
     known_ |= present;
+    return strides;
   }
 
   Labels known() const { return known_; }
   int64_t size(int64_t label) const { return sizes_[label]; }
   int64_t stride(Role role, int64_t label) const { return strides_[role][label]; }
+
+  // Calls `visit(axis, label)` for each axis of the problem's Batch.
+  template <class Visit>
+  void ForEachBatchAxis(Visit visit) const {
+    int axis = 0;
+    const std::vector<int64_t>& labels = call_.arrays[kOut]->axes;
+    for (auto label = labels.rbegin(); label != labels.rend(); ++label) {
+      if (*label >= kFirstBatchLabel && size(*label) != 1) visit(axis++, *label);
+    }
+  }
 
   Matrix MatrixOf(Role role, Label rows, Label cols) const {
     const std::optional<Array>& array = call_.arrays[role];
@@ -99,7 +127,7 @@ class Geometry {
   Labels known_ = 0;
   std::array<int64_t, kLabels> sizes_;
   std::array<const char*, kLabels> owners_ = {};
-  int64_t strides_[kRoles][kLabels] = {};
+  Strides strides_[kRoles] = {};
 };
 
 Geometry GeometryOf(const Call& call) {
@@ -110,8 +138,8 @@ Geometry GeometryOf(const Call& call) {
     if (call.arrays[kB]) Reject("reduce takes no b");
     geometry.Add(kA, kSlice | kM | kN, of_out & kBatch);
   } else {
-    geometry.Add(kA, kM | kK, of_out & kBatch);
-    geometry.Add(kB, kN | kK, of_out & kBatch);
+    geometry.Add(kA, kM | kK, of_out & kBatch, call.loads[kA].blocks.empty() ? 0 : kM);
+    geometry.Add(kB, kN | kK, of_out & kBatch, call.loads[kB].blocks.empty() ? 0 : kN);
   }
   for (Role role : kEpilogueRoles) {
     if (!call.arrays[role]) continue;
@@ -133,30 +161,95 @@ void SetBatch(const Call& call, const Geometry& geometry, Problem& p) {
     Reject("batch * ceil(M / 8) * ceil(N / 8) is more than ", kMaxExtent, ": out is ", ListOf(out.shape));
   }
   if (p.entries == 0) return;
-  for (auto label = out.axes.rbegin(); label != out.axes.rend(); ++label) {
-    if (*label < kFirstBatchLabel || geometry.size(*label) == 1) continue;
-    const int axis = p.batch.rank++;
-    p.batch.size[axis] = Divisor(static_cast<uint32_t>(geometry.size(*label)));
-    for (int role = 0; role < kRoles; ++role) p.batch.stride[role][axis] = geometry.stride(Role(role), *label);
-  }
+  geometry.ForEachBatchAxis([&](int axis, int64_t label) {
+    p.batch.rank = axis + 1;
+    p.batch.size[axis] = Divisor(static_cast<uint32_t>(geometry.size(label)));
+    for (int role = 0; role < kRoles; ++role) p.batch.stride[role][axis] = geometry.stride(Role(role), label);
+  });
 }
 
-Matrix OperandOf(const Call& call, const Geometry& geometry, Role role, Label rows) {
-  const Matrix matrix = geometry.MatrixOf(role, rows, kLabelK);
-  if (matrix.row_stride > 1 && matrix.col_stride > 1) {
-    Reject(LabelName(rows), " or K must be the innermost axis of ", NameOf(role), ": its axes are ",
-           ListOf(call.arrays[role]->axes));
-  }
+void CheckInnermost(const std::string& name, const Array& array, const Matrix& matrix, Label rows) {
+  if (matrix.row_stride <= 1 || matrix.col_stride <= 1) return;
+  Reject(LabelName(rows), " or K must be the innermost axis of ", name, ": its axes are ", ListOf(array.axes));
+}
+
+Matrix OperandOf(const Call& call, const Geometry& geometry, Role role) {
+  const Matrix matrix = geometry.MatrixOf(role, RowsOf(role), kLabelK);
+  CheckInnermost(NameOf(role), *call.arrays[role], matrix, RowsOf(role));
   return matrix;
 }
 
-void CheckSymmetric(const Array& a, const Array& b) {
+// Whether operand kA or kB is simply one array.
+bool IsPlain(const Call& call, Role role) {
+  const LoadArrays& given = call.loads[role];
+  const bool converted = given.type && (!call.arrays[role] || *given.type != call.arrays[role]->dtype);
+  return given.blocks.empty() && !given.shift && !given.weights && !converted;
+}
+
+// The geometry already knows every label, so nothing here changes it.
+OperandLoad LoadOf(const Call& call, Geometry& geometry, Role role) {
+  if (IsPlain(call, role)) return {};
+  if (call.kind != Kind::kGemm) Reject("only gemm takes blocks, a shift, weights or a type for ", NameOf(role));
+  const LoadArrays& given = call.loads[role];
+  if (given.blocks.size() >= kMaxBlocks) {
+    Reject(NameOf(role), " has ", given.blocks.size() + 1, " blocks; the most is ", kMaxBlocks);
+  }
+  const Label rows = RowsOf(role);
+  const Labels of_rows = Labels{1} << rows;
+  const auto block_of = [&](const std::string& name, const Array& array, Labels required, Labels partial) {
+    const Strides strides = geometry.StridesOf(name.c_str(), array, required, geometry.known() & kBatch, partial);
+    LoadPart block{{array.data, strides[rows], strides[kLabelK], array.dtype, true}, geometry.size(rows)};
+    if (partial) block.rows = array.shape[std::ranges::find(array.axes, rows) - array.axes.begin()];
+    geometry.ForEachBatchAxis([&](int axis, int64_t label) { block.batch_stride[axis] = strides[label]; });
+    CheckInnermost(name, array, block.matrix, rows);
+    return block;
+  };
+
+  OperandLoad load;
+  load.type = given.type.value_or(call.arrays[role]->dtype);
+  int64_t total = 0;
+  for (size_t i = 0; i <= given.blocks.size(); ++i) {
+    const Array& array = i == 0 ? *call.arrays[role] : given.blocks[i - 1];
+    load.blocks.push_back(block_of(BlockName(role, i), array, of_rows | kK, of_rows));
+    total += load.blocks.back().rows;
+  }
+  if (total != geometry.size(rows)) {
+    Reject(LabelName(rows), " has size ", total, " in the blocks of ", NameOf(role), " but ", geometry.size(rows),
+           " in out");
+  }
+  if (given.shift) load.shift = block_of(ShiftName(role), *given.shift, of_rows, 0);
+  if (given.weights) load.weights = block_of(WeightsName(role), *given.weights, kK, 0);
+  return load;
+}
+
+void CheckMirrored(const std::string& a_name, const Array& a, const std::string& b_name, const Array& b) {
   const auto mirrors = [](int64_t in_a, int64_t in_b) { return in_b == (in_a == kLabelM ? kLabelN : in_a); };
   if (a.dtype == b.dtype && a.shape == b.shape && std::equal(a.axes.begin(), a.axes.end(), b.axes.begin(), mirrors)) {
     return;
   }
-  Reject("symmetric needs b to be a with N for M, but a is ", NameOf(a.dtype), ListOf(a.shape), " with axes ",
-         ListOf(a.axes), " and b is ", NameOf(b.dtype), ListOf(b.shape), " with axes ", ListOf(b.axes));
+  Reject("symmetric needs ", b_name, " to be ", a_name, " with N for M, but ", a_name, " is ", NameOf(a.dtype),
+         ListOf(a.shape), " with axes ", ListOf(a.axes), " and ", b_name, " is ", NameOf(b.dtype), ListOf(b.shape),
+         " with axes ", ListOf(b.axes));
+}
+
+void CheckSymmetric(const Call& call, const Problem& p) {
+  CheckMirrored("a", *call.arrays[kA], "b", *call.arrays[kB]);
+  const LoadArrays &a = call.loads[kA], &b = call.loads[kB];
+  if (a.blocks.size() != b.blocks.size() || a.shift.has_value() != b.shift.has_value() || p.type(kA) != p.type(kB)) {
+    Reject("symmetric needs a and b to have the same blocks, shift and type");
+  }
+  for (size_t i = 0; i < a.blocks.size(); ++i) {
+    CheckMirrored(BlockName(kA, i + 1), a.blocks[i], BlockName(kB, i + 1), b.blocks[i]);
+  }
+  if (a.shift) CheckMirrored(ShiftName(kA), *a.shift, ShiftName(kB), *b.shift);
+}
+
+// Makes `b` read the arrays of `a`, which mirror its own. If only one has a load, that is for its weights.
+void ShareArrays(const Matrix& first, const OperandLoad& a, OperandLoad& b) {
+  if (!b.present()) return;
+  if (a.present()) b.blocks = a.blocks;
+  b.blocks.front().matrix = first;
+  b.shift = a.shift;
 }
 
 template <class Enum>
@@ -205,8 +298,27 @@ Options OptionsOf(const Call& call, const Geometry& geometry) {
 
 bool IsHalf(DType type) { return type == DType::kF16 || type == DType::kBF16; }
 
+void CheckLoadTypes(const OperandLoad& load, Role role, DType accumulator) {
+  if (!load.present()) return;
+  if (SizeOf(load.type) == 1) {
+    Reject(NameOf(role), " is multiplied as ", NameOf(load.type), ", so it must be one plain array of that type");
+  }
+  for (size_t i = 0; i < load.blocks.size(); ++i) {
+    const DType type = load.blocks[i].matrix.dtype;
+    if (type == DType::kI32 || SizeOf(type) > SizeOf(accumulator)) {
+      Reject(BlockName(role, i), " is ", NameOf(type), ", which cannot be loaded as ", NameOf(load.type));
+    }
+  }
+  const auto check = [&](const std::string& name, const Matrix& matrix) {
+    if (!matrix.present || matrix.dtype == accumulator) return;
+    Reject(name, " is ", NameOf(matrix.dtype), "; it must have the type of the sums, ", NameOf(accumulator));
+  };
+  check(ShiftName(role), load.shift.matrix);
+  check(WeightsName(role), load.weights.matrix);
+}
+
 void CheckTypes(const Call& call, const Problem& p) {
-  const DType a = p.a.dtype, b = p.b.dtype, out = p.epilogue.out.dtype;
+  const DType a = p.type(kA), b = p.type(kB), out = p.epilogue.out.dtype;
   if (p.kind == Kind::kReduce) {
     if (SizeOf(a) == 1) Reject("reduce cannot add partials of ", NameOf(a));
   } else if (!FindTypePair(a, b)) {
@@ -231,12 +343,13 @@ void CheckTypes(const Call& call, const Problem& p) {
   for (Role role : kEpilogueRoles) {
     if (call.arrays[role]) check_real(role);
   }
+  for (Role role : {kA, kB}) CheckLoadTypes(p.loads[role], role, accumulator);
 }
 
 }  // namespace
 
 Problem Describe(const Call& call) {
-  const Geometry geometry = GeometryOf(call);
+  Geometry geometry = GeometryOf(call);
   Problem p;
   p.kind = call.kind;
   p.m = geometry.size(kLabelM);
@@ -250,14 +363,16 @@ Problem Describe(const Call& call) {
     p.slice_stride = geometry.stride(kA, kLabelSlice);
   } else {
     p.k = geometry.size(kLabelK);
-    p.a = OperandOf(call, geometry, kA, kLabelM);
-    p.b = OperandOf(call, geometry, kB, kLabelN);
+    p.a = OperandOf(call, geometry, kA);
+    p.b = OperandOf(call, geometry, kB);
     p.slice_stride = geometry.stride(kOut, kLabelSlice);
   }
+  for (Role role : {kA, kB}) p.loads[role] = LoadOf(call, geometry, role);
   if (call.symmetric) {
-    CheckSymmetric(*call.arrays[kA], *call.arrays[kB]);
+    CheckSymmetric(call, p);
     p.symmetric = true;
     p.b = p.a;  // The batch strides already agree, because the shapes and labels do.
+    ShareArrays(p.a, p.loads[kA], p.loads[kB]);
   }
   p.epilogue = EpilogueOf(call, geometry);
   p.options = OptionsOf(call, geometry);

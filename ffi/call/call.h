@@ -2,6 +2,7 @@
 // docs/custom-calls.md is the format's reference.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -20,12 +21,30 @@ struct Array {
   std::vector<int64_t> shape, axes;
 };
 
+// What version 2 can add to `a` or `b`. OperandLoad, in problem.h, has the meaning.
+struct LoadArrays {
+  std::optional<DType> type;  // By default, that of the first block.
+  std::vector<Array> blocks;  // After the first, which is the operand's own array.
+  std::optional<Array> shift, weights;
+};
+
 struct Call {
   Kind kind = Kind::kGemm;
   std::optional<Array> arrays[kRoles];
   double alpha = 1, beta = 1;
   int64_t activation = 0, slices = 0, reduction = 0, swizzle = 0;
   bool highest = false, symmetric = false, batch_invariant = false;
+  LoadArrays loads[2] = {};  // Of kA and kB.
+
+  // Whether `test(array)` holds for any operand or for `out`.
+  template <class Test>
+  bool AnyArray(Test test) const {
+    const auto holds = [&](const std::optional<Array>& array) { return array && test(*array); };
+    const auto in_load = [&](const LoadArrays& load) {
+      return holds(load.shift) || holds(load.weights) || std::ranges::any_of(load.blocks, test);
+    };
+    return std::ranges::any_of(arrays, holds) || std::ranges::any_of(loads, in_load);
+  }
 };
 
 // Checks everything, and derives the strides from the shapes, so that a problem never reaches outside its arrays.

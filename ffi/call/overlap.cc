@@ -1,15 +1,13 @@
 #include "ffi/call/overlap.h"
 
 #include <algorithm>
-#include <iterator>
 
 namespace splitk {
 namespace {
 
-bool Overlaps(const std::optional<Array>& array, const void* data, int64_t bytes) {
-  if (!array) return false;
-  const uintptr_t x = reinterpret_cast<uintptr_t>(array->data), y = reinterpret_cast<uintptr_t>(data);
-  return std::max(x, y) < std::min<uintptr_t>(x + BytesOf(*array), y + bytes);
+bool Overlaps(const Array& array, const void* data, int64_t bytes) {
+  const uintptr_t x = reinterpret_cast<uintptr_t>(array.data), y = reinterpret_cast<uintptr_t>(data);
+  return std::max(x, y) < std::min<uintptr_t>(x + BytesOf(array), y + bytes);
 }
 
 }  // namespace
@@ -22,17 +20,13 @@ int64_t BytesOf(const Array& array) {
 }
 
 bool ResultOverlapsOperand(const Call& call) {
-  const std::optional<Array>& out = call.arrays[kOut];
-  return std::any_of(std::begin(call.arrays), std::end(call.arrays), [&](const std::optional<Array>& array) {
-    return &array != &out && Overlaps(array, out->data, BytesOf(*out));
-  });
+  const Array& out = *call.arrays[kOut];
+  return call.AnyArray([&](const Array& array) { return &array != &out && Overlaps(array, out.data, BytesOf(out)); });
 }
 
 Workspace UsableWorkspace(const Call& call, Workspace workspace) {
-  for (const std::optional<Array>& array : call.arrays) {
-    if (Overlaps(array, workspace.data, workspace.bytes)) return {};
-  }
-  return workspace;
+  const auto overlaps = [&](const Array& array) { return Overlaps(array, workspace.data, workspace.bytes); };
+  return call.AnyArray(overlaps) ? Workspace{} : workspace;
 }
 
 }  // namespace splitk

@@ -1,5 +1,8 @@
 #include "ffi/call/xla_call.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "ffi/layout/reject.h"
 
 namespace splitk {
@@ -33,15 +36,14 @@ class Labeller {
  public:
   explicit Labeller(ffi::Span<const int64_t> axes) : axes_(axes) {}
 
-  Array Next(const ffi::AnyBuffer& buffer) {
+  Array Next(const ffi::AnyBuffer& buffer) { return Next(buffer, DTypeOf(buffer.element_type())); }
+
+  Array Next(const ffi::AnyBuffer& buffer, DType type) {
     const ffi::Span<const int64_t> shape = buffer.dimensions();
     if (shape.size() > axes_.size() - used_) Reject("axes has ", axes_.size(), " labels, too few for the arrays");
     const int64_t* labels = axes_.begin() + used_;
     used_ += shape.size();
-    return {buffer.untyped_data(),
-            DTypeOf(buffer.element_type()),
-            {shape.begin(), shape.end()},
-            {labels, labels + shape.size()}};
+    return {buffer.untyped_data(), type, {shape.begin(), shape.end()}, {labels, labels + shape.size()}};
   }
 
   void Finish() const {
@@ -53,21 +55,40 @@ class Labeller {
   size_t used_ = 0;
 };
 
-}  // namespace
+// An option that is not required and is absent keeps its default.
+void ReadOptions(const XlaAttrs& attrs, bool required, Call& call) {
+  const auto read = [&]<class T>(const char* name, T& value) {
+    if (required || attrs.contains(name)) value = Attribute<T>(attrs, name);
+  };
+  read("alpha", call.alpha);
+  read("beta", call.beta);
+  read("activation", call.activation);
+  read("highest", call.highest);
+  read("symmetric", call.symmetric);
+  read("slices", call.slices);
+  read("reduction", call.reduction);
+  read("swizzle", call.swizzle);
+  read("batch_invariant", call.batch_invariant);
+}
 
-XlaCall Decode(Kind kind, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
+Workspace WorkspaceOf(XlaRets rets) {
+  const ffi::AnyBuffer workspace = *Checked("workspace", rets.get<ffi::AnyBuffer>(1));
+  const ffi::DataType type = workspace.element_type();
+  if ((type != ffi::DataType::U8 && type != ffi::DataType::S8) || workspace.dimensions().size() != 1) {
+    Reject("workspace must be a vector of bytes, not ", static_cast<XLA_FFI_DataType>(type), " of rank ",
+           workspace.dimensions().size());
+  }
+  return {workspace.untyped_data(), workspace.dimensions()[0]};
+}
+
+XlaCall DecodeV1(Target target, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
+  const Kind kind = target == Target::kGemmV1     ? Kind::kGemm
+                    : target == Target::kReduceV1 ? Kind::kReduce
+                                                  : Kind::kPartials;
   XlaCall decoded;
   Call& call = decoded.call;
   call.kind = kind;
-  call.alpha = Attribute<double>(attrs, "alpha");
-  call.beta = Attribute<double>(attrs, "beta");
-  call.activation = Attribute<int64_t>(attrs, "activation");
-  call.highest = Attribute<bool>(attrs, "highest");
-  call.symmetric = Attribute<bool>(attrs, "symmetric");
-  call.slices = Attribute<int64_t>(attrs, "slices");
-  call.reduction = Attribute<int64_t>(attrs, "reduction");
-  call.swizzle = Attribute<int64_t>(attrs, "swizzle");
-  call.batch_invariant = Attribute<bool>(attrs, "batch_invariant");
+  ReadOptions(attrs, /*required=*/true, call);
 
   const int64_t optional = Attribute<int64_t>(attrs, "operands");
   if (optional < 0 || optional > 15) Reject("operands is ", optional, "; it must be 0 to 15");
@@ -79,7 +100,7 @@ XlaCall Decode(Kind kind, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   }
   const size_t results = kind == Kind::kGemm ? 2 : 1;
   if (args.size() != count || rets.size() != results) {
-    Reject(TargetName(kind), " with operands=", optional, " takes ", count, " operands and ", results, " results, not ",
+    Reject(NameOf(target), " with operands=", optional, " takes ", count, " operands and ", results, " results, not ",
            args.size(), " and ", rets.size());
   }
 
@@ -90,16 +111,117 @@ XlaCall Decode(Kind kind, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   call.arrays[kOut] = labeller.Next(*Checked("out", rets.get<ffi::AnyBuffer>(0)));
   labeller.Finish();
 
-  if (kind == Kind::kGemm) {
-    const ffi::AnyBuffer workspace = *Checked("workspace", rets.get<ffi::AnyBuffer>(1));
-    const ffi::DataType type = workspace.element_type();
-    if ((type != ffi::DataType::U8 && type != ffi::DataType::S8) || workspace.dimensions().size() != 1) {
-      Reject("workspace must be a vector of bytes, not ", static_cast<XLA_FFI_DataType>(type), " of rank ",
-             workspace.dimensions().size());
-    }
-    decoded.workspace = {workspace.untyped_data(), workspace.dimensions()[0]};
-  }
+  if (kind == Kind::kGemm) decoded.workspace = WorkspaceOf(rets);
   return decoded;
+}
+
+std::vector<std::string_view> Words(std::string_view text) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    words.push_back(text.substr(0, text.find(' ')));
+    text.remove_prefix(std::min(words.back().size() + 1, text.size()));
+  }
+  return words;
+}
+
+// A later release may give any other name a meaning, so to pass one over could give a wrong result.
+void RefuseOtherAttributes(const XlaAttrs& attrs) {
+  constexpr std::string_view kKnown[] = {"operands",  "results", "axes",      "bits",       "a_type",
+                                         "b_type",    "alpha",   "beta",      "activation", "highest",
+                                         "symmetric", "slices",  "reduction", "swizzle",    "batch_invariant"};
+  for (std::string_view name : attrs) {
+    if (std::ranges::count(kKnown, name) == 0) Reject("this release does not implement the attribute ", name);
+  }
+}
+
+std::optional<DType> TypeAttribute(const XlaAttrs& attrs, const char* name) {
+  if (!attrs.contains(name)) return std::nullopt;
+  const std::string_view value = Attribute<std::string_view>(attrs, name);
+  const auto found = std::ranges::find(kTypeNames, value);
+  if (found == std::end(kTypeNames)) Reject(name, " is \"", value, "\", which no kernel takes");
+  return static_cast<DType>(found - kTypeNames);
+}
+
+// Where the operand of this name goes.
+Array& PlaceOf(Call& call, std::string_view name) {
+  LoadArrays &a = call.loads[kA], &b = call.loads[kB];
+  const std::pair<std::string_view, std::optional<Array>*> places[] = {
+      {"a", &call.arrays[kA]},         {"a_shift", &a.shift},         {"a_weights", &a.weights},
+      {"b", &call.arrays[kB]},         {"b_shift", &b.shift},         {"b_weights", &b.weights},
+      {"alpha", &call.arrays[kAlpha]}, {"beta", &call.arrays[kBeta]}, {"c", &call.arrays[kC]},
+      {"bias", &call.arrays[kBias]}};
+  for (const auto& [known, place] : places) {
+    if (name != known) continue;
+    if (place->has_value()) Reject("operands has ", name, " twice");
+    return place->emplace();
+  }
+  if (!name.starts_with("a.") && !name.starts_with("b.")) Reject("this release does not implement the operand ", name);
+  std::vector<Array>& blocks = (name[0] == 'a' ? a : b).blocks;
+  if (name.substr(2) != std::to_string(blocks.size() + 1)) {
+    Reject("operands has ", name, " where the next block is ", name.substr(0, 2), blocks.size() + 1);
+  }
+  return blocks.emplace_back();
+}
+
+// Turns each complex row of a block into two real ones, which moves no data if the rows are innermost.
+void DoubleRows(std::string_view name, Array& array) {
+  const bool block = name == "a" || name == "b" || name.find('.') == 1;
+  if (!block) Reject(name, " is complex, which only the blocks of a and b may be");
+  const Label rows = name[0] == 'a' ? kLabelM : kLabelN;
+  const size_t axis = std::ranges::find(array.axes, rows) - array.axes.begin();
+  const auto is_one = [](int64_t size) { return size == 1; };
+  if (axis == array.axes.size() ||
+      (array.shape[axis] != 1 && !std::all_of(array.shape.begin() + axis + 1, array.shape.end(), is_one))) {
+    Reject(name, " is complex, so its innermost axis must be ", rows == kLabelM ? "M" : "N");
+  }
+  for (std::vector<int64_t>* values : {&array.shape, &array.axes}) {
+    std::rotate(values->begin() + axis, values->begin() + axis + 1, values->end());
+  }
+  array.shape.back() = 2 * std::min(array.shape.back(), kMaxExtent);  // Describe refuses what is cut short here.
+}
+
+XlaCall DecodeV2(XlaArgs args, XlaRets rets, XlaAttrs attrs) {
+  XlaCall decoded;
+  Call& call = decoded.call;
+  RefuseOtherAttributes(attrs);
+  ReadOptions(attrs, /*required=*/false, call);
+  call.loads[kA].type = TypeAttribute(attrs, "a_type");
+  call.loads[kB].type = TypeAttribute(attrs, "b_type");
+
+  const std::string_view results = Attribute<std::string_view>(attrs, "results");
+  if (results != "out workspace") {
+    Reject("this release does not implement the results \"", results, "\", but only \"out workspace\"");
+  }
+  const std::vector<std::string_view> names = Words(Attribute<std::string_view>(attrs, "operands"));
+  const auto bits = Attribute<ffi::Span<const int64_t>>(attrs, "bits");
+  if (args.size() != names.size() || bits.size() != names.size() || rets.size() != 2) {
+    Reject("the call names ", names.size(), " operands and 2 results, but has ", args.size(), " operands, ",
+           bits.size(), " entries in bits and ", rets.size(), " results");
+  }
+
+  Labeller labeller(Attribute<ffi::Span<const int64_t>>(attrs, "axes"));
+  for (size_t i = 0; i < names.size(); ++i) {
+    Array& array = PlaceOf(call, names[i]);
+    const ffi::AnyBuffer buffer = Checked("an operand", args.get<ffi::AnyBuffer>(i));
+    const ffi::DataType type = buffer.element_type();
+    const bool complex = type == ffi::DataType::C64 || type == ffi::DataType::C128;
+    array = labeller.Next(buffer, !complex ? DTypeOf(type) : type == ffi::DataType::C64 ? DType::kF32 : DType::kF64);
+    if (complex) DoubleRows(names[i], array);
+    if (const int width = SizeOf(array.dtype) * (complex ? 16 : 8); bits[i] != width) {
+      Reject("this release does not implement packed elements: bits is ", bits[i], " for ", names[i],
+             ", whose type has ", width);
+    }
+  }
+  call.arrays[kOut] = labeller.Next(*Checked("out", rets.get<ffi::AnyBuffer>(0)));
+  labeller.Finish();
+  decoded.workspace = WorkspaceOf(rets);
+  return decoded;
+}
+
+}  // namespace
+
+XlaCall Decode(Target target, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
+  return target == Target::kGemmV2 ? DecodeV2(args, rets, attrs) : DecodeV1(target, args, rets, attrs);
 }
 
 }  // namespace splitk

@@ -19,10 +19,12 @@ using XlaArgs = xla::ffi::RemainingArgs;
 using XlaRets = xla::ffi::RemainingRets;
 using XlaAttrs = xla::ffi::Dictionary;
 
-constexpr const char* TargetName(Kind kind) {
-  constexpr const char* kNames[] = {"jax_splitk_gemm_v1", "jax_splitk_partials_v1", "jax_splitk_reduce_v1"};
-  return kNames[static_cast<int>(kind)];
-}
+enum class Target : uint8_t { kGemmV1, kPartialsV1, kReduceV1, kGemmV2 };
+
+constexpr const char* kTargetNames[] = {"jax_splitk_gemm_v1", "jax_splitk_partials_v1", "jax_splitk_reduce_v1",
+                                        "jax_splitk_gemm_v2"};
+
+constexpr const char* NameOf(Target target) { return kTargetNames[static_cast<int>(target)]; }
 
 // Adds the three parameters that every handler ends with.
 template <class Binding>
@@ -36,7 +38,7 @@ struct XlaCall {
 };
 
 // Checks what only XLA's form can get wrong, and leaves the rest to Describe. Throws std::invalid_argument.
-XlaCall Decode(Kind kind, XlaArgs args, XlaRets rets, XlaAttrs attrs);
+XlaCall Decode(Target target, XlaArgs args, XlaRets rets, XlaAttrs attrs);
 
 // Runs `body`, and returns what it throws as an error: no exception may cross XLA's C interface.
 template <class Body>

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "ffi/call/overlap.h"
-#include "ffi/call/xla_call.h"
 #include "ffi/cpu/stages.h"
+#include "ffi/layout/loads.h"
 #include "ffi/planner/planner.h"
 
 namespace splitk::cpu {
@@ -71,6 +71,7 @@ void RunOnPool(ffi::ThreadPool& pool, const Stage& stage) {
 template <class RunStage>
 void Run(const Call& call, std::optional<Plan> plan, Workspace workspace, RunStage run_stage) {
   Problem problem = Describe(call);
+  CheckLoads(problem, /*gpu=*/false);
   workspace = UsableWorkspace(call, workspace);
   if (!plan) plan = problem.needs_plan() ? MakePlan(problem, Device{}, workspace.bytes) : Plan{};
   const Array& out = *call.arrays[kOut];
@@ -80,25 +81,26 @@ void Run(const Call& call, std::optional<Plan> plan, Workspace workspace, RunSta
   if (!staged.empty()) std::memcpy(out.data, staged.data(), staged.size());
 }
 
-template <Kind kKind>
+template <Target kTarget>
 ffi::Error Handle(ffi::ThreadPool pool, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   return Guarded([&] {
-    const XlaCall decoded = Decode(kKind, args, rets, attrs);
+    const XlaCall decoded = Decode(kTarget, args, rets, attrs);
     Run(decoded.call, std::nullopt, decoded.workspace, [&](const Stage& stage) { RunOnPool(pool, stage); });
   });
 }
 
-template <Kind kKind>
+template <Target kTarget>
 XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
-  static const auto* handler = BindCall(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).To(Handle<kKind>).release();
+  static const auto* handler = BindCall(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).To(Handle<kTarget>).release();
   return handler->Call(frame);
 }
 
 }  // namespace
 
-XLA_FFI_Handler* HandlerOf(Kind kind) {
-  if (kind == Kind::kGemm) return Entry<Kind::kGemm>;
-  return kind == Kind::kPartials ? Entry<Kind::kPartials> : Entry<Kind::kReduce>;
+XLA_FFI_Handler* HandlerOf(Target target) {
+  constexpr XLA_FFI_Handler* kEntries[] = {Entry<Target::kGemmV1>, Entry<Target::kPartialsV1>, Entry<Target::kReduceV1>,
+                                           Entry<Target::kGemmV2>};
+  return kEntries[static_cast<int>(target)];
 }
 
 void RunDirectly(const Call& call, const std::optional<Plan>& plan, Workspace workspace) {

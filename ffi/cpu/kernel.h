@@ -17,6 +17,7 @@ inline float FromE4M3(uint8_t bits) {
 
 template <DType kType, class Real>
 inline Real Element(const void* data, int64_t index) {
+  if constexpr (kType != DType::kF64 && std::is_same_v<Real, double>) return Element<kType, float>(data, index);
   if constexpr (kType == DType::kI8) return static_cast<const int8_t*>(data)[index];
   if constexpr (kType == DType::kE4M3) return FromE4M3(static_cast<const uint8_t*>(data)[index]);
   if constexpr (kType == DType::kE5M2) return FromF16(static_cast<const uint8_t*>(data)[index] << 8);
@@ -31,7 +32,30 @@ void ConvertLines(const void* from, int64_t from_pitch, Real* __restrict to, int
   }
 }
 
-// Stages one operand of a tile, a chain at a time.
+// An odd number of cache lines, so that a column spreads over all of the cache's sets.
+template <class Real>
+constexpr int PitchFor(int width) {
+  constexpr int kLineElements = kCacheLine / sizeof(Real);
+  return (CeilDiv(width, kLineElements) | 1) * kLineElements;
+}
+
+// Uninitialised, and aligned to a cache line.
+template <class Real>
+class Buffer {
+ public:
+  explicit Buffer(int size)
+      : lines_(size > 0 ? new Line[CeilDiv(size * static_cast<int>(sizeof(Real)), kCacheLine)] : nullptr) {}
+
+  Real* get() const { return reinterpret_cast<Real*>(lines_.get()); }
+
+ private:
+  struct alignas(kCacheLine) Line {
+    Real elements[kCacheLine / sizeof(Real)];
+  };
+  std::unique_ptr<Line[]> lines_;
+};
+
+// Stages one block of a tile's operand, a chain at a time.
 template <class Real>
 class Stager {
  public:
@@ -48,14 +72,16 @@ class Stager {
         convert_(ConverterOf(matrix.dtype)),
         rows_(rows),
         k_(k),
-        pitch_(PitchFor(rows)),
-        buffer_(new Line[CeilDiv(std::max(kChain * pitch_, rows * PitchFor(kChain)) + kLanes, kLineElements)]) {}
+        pitch_(PitchFor<Real>(rows)),
+        buffer_(std::max(kChain * pitch_, rows * kChainPitch) + kLanes) {}
+
+  int rows() const { return rows_; }
 
   // In whichever orientation the operand has.
   Panel Stage(int64_t first, int count) {
     if (matrix_.row_stride <= 1) return StageAcross(first, count);
-    convert_(At(0, first), matrix_.row_stride, buffer(), PitchFor(kChain), rows_, count);
-    return {buffer(), PitchFor(kChain), 1};
+    convert_(At(0, first), matrix_.row_stride, buffer(), kChainPitch, rows_, count);
+    return {buffer(), kChainPitch, 1};
   }
 
   // With a row stride of 1, and whole vectors readable at every k.
@@ -81,28 +107,20 @@ class Stager {
 
  private:
   static constexpr int kLineElements = kCacheLine / sizeof(Real);
-  struct alignas(kCacheLine) Line {
-    Real elements[kLineElements];
-  };
+  static constexpr int kChainPitch = PitchFor<Real>(kChain);
   using Converter = void (*)(const void*, int64_t, Real*, int, int, int);
 
-  // An odd number of cache lines, so that a column spreads over all of the cache's sets.
-  static constexpr int PitchFor(int width) { return (CeilDiv(width, kLineElements) | 1) * kLineElements; }
-
   static Converter ConverterOf(DType type) {
-    if constexpr (std::is_same_v<Real, double>) {
-      return ConvertLines<DType::kF64, Real>;
-    } else {
-      if (type == DType::kF16) return ConvertLines<DType::kF16, Real>;
-      if (type == DType::kBF16) return ConvertLines<DType::kBF16, Real>;
-      if (type == DType::kI8) return ConvertLines<DType::kI8, Real>;
-      if (type == DType::kE4M3) return ConvertLines<DType::kE4M3, Real>;
-      if (type == DType::kE5M2) return ConvertLines<DType::kE5M2, Real>;
-      return ConvertLines<DType::kF32, Real>;
-    }
+    if (type == DType::kF16) return ConvertLines<DType::kF16, Real>;
+    if (type == DType::kBF16) return ConvertLines<DType::kBF16, Real>;
+    if (type == DType::kI8) return ConvertLines<DType::kI8, Real>;
+    if (type == DType::kE4M3) return ConvertLines<DType::kE4M3, Real>;
+    if (type == DType::kE5M2) return ConvertLines<DType::kE5M2, Real>;
+    if (type == DType::kF32) return ConvertLines<DType::kF32, Real>;
+    return ConvertLines < std::is_same_v<Real, double> ? DType::kF64 : DType::kF32, Real > ;
   }
 
-  Real* buffer() const { return reinterpret_cast<Real*>(buffer_.get()); }
+  Real* buffer() const { return buffer_.get(); }
 
   const void* At(int64_t row, int64_t k) const {
     const int64_t index = row * matrix_.row_stride + k * matrix_.col_stride;
@@ -129,19 +147,129 @@ class Stager {
   const int rows_;
   const int64_t k_;
   const int pitch_;
-  const std::unique_ptr<Line[]> buffer_;
+  Buffer<Real> buffer_;
+};
+
+// Makes one operand of a tile from its load, a chain at a time. A plain operand is only staged. The work is in two
+// steps, so that the operands of a diagonal tile can share the first.
+template <class Real>
+class Loader {
+ public:
+  using Panel = typename Stager<Real>::Panel;
+
+  Loader(const OperandLoad& load, int rows, int64_t k)
+      : rows_(rows),
+        pitch_(PitchFor<Real>(rows + kLanes)),
+        weights_(load.weights.matrix),
+        type_(load.type),
+        joins_(load.blocks.size() > 1 || load.shift.matrix.present),
+        rounds_(Rounds(load)),
+        shift_(joins_ ? rows + kLanes : 0),
+        joined_(joins_ ? kChain * pitch_ : 0),
+        finished_(finishes() ? kChain * pitch_ : 0) {
+    stagers_.reserve(load.blocks.size());
+    for (const LoadPart& block : load.blocks) stagers_.emplace_back(block.matrix, static_cast<int>(block.rows), k);
+    for (int i = 0; joins_ && i < kChain; ++i) std::fill_n(joined_.get() + i * pitch_ + rows, kLanes, 0);
+    const Matrix& shift = load.shift.matrix;
+    for (int i = 0; shift.present && i < rows; ++i)
+      shift_[i] = static_cast<const Real*>(shift.data)[i * shift.row_stride];
+  }
+
+  // The whole operand, in whichever orientation is cheapest.
+  Panel Stage(int64_t first, int count) {
+    return joins_ || finishes() ? Finish(Join(first, count), first, count) : stagers_[0].Stage(first, count);
+  }
+
+  // The blocks side by side, less the shift, as Stager::StageAcross lays them out. A block's last vector runs into the
+  // next block's rows, which are written afterwards.
+  Panel Join(int64_t first, int count) {
+    if (!joins_) return stagers_[0].StageAcross(first, count);
+    int row = 0;
+    for (Stager<Real>& stager : stagers_) {
+      const Panel from = stager.StageAcross(first, count);
+      for (const int end = row + stager.rows(), begin = row; row < end; row = std::min(row + kLanes, end)) {
+        const Vector shift = Read(shift_.data() + row);
+        Real* const to = joined_.get() + row;
+        for (int k = 0, pitch = pitch_; k < count; ++k) {
+          Write(to + k * pitch, Read(from.data + k * from.k_stride + (row - begin)) - shift);
+        }
+      }
+    }
+    return {joined_.get(), 1, pitch_};
+  }
+
+  // Weighs and rounds what Join gave.
+  Panel Finish(const Panel& joined, int64_t first, int count) {
+    if (!finishes()) return joined;
+    Weigh(joined, first, count);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (rounds_) type_ == DType::kBF16 ? Round<ToBF16, FromBF16>(count) : Round<ToF16, FromF16>(count);
+    }
+    return {finished_.get(), 1, pitch_};
+  }
+
+ private:
+  using Vector = std::conditional_t<std::is_same_v<Real, double>, Doubles, Floats>;
+  static constexpr int kLanes = Stager<Real>::kLanes;
+
+  // Whether an element may be a number that the operand's type lacks.
+  static bool Rounds(const OperandLoad& load) {
+    if (SizeOf(load.type) != 2) return false;
+    const auto too_fine = [&](const LoadPart& x) { return x.matrix.dtype != load.type && SizeOf(x.matrix.dtype) > 1; };
+    return load.shift.matrix.present || load.weights.matrix.present || std::ranges::any_of(load.blocks, too_fine);
+  }
+
+  static Vector Read(const Real* from) {
+    Vector x;
+    std::memcpy(&x, from, sizeof(x));
+    return x;
+  }
+
+  static void Write(Real* to, Vector x) { std::memcpy(to, &x, sizeof(x)); }
+
+  bool finishes() const { return rounds_ || weights_.present; }
+
+  void Weigh(Panel from, int64_t first, int count) {
+    const Real one = 1;
+    const Real* const weights = weights_.present ? static_cast<const Real*>(weights_.data) : &one;
+    const int64_t stride = weights_.col_stride;
+    Real* const to = finished_.get();
+    for (int k = 0, rows = rows_, pitch = pitch_; k < count; ++k) {
+      const Real weight = weights[(first + k) * stride];
+      for (int row = 0; row < rows; row += kLanes)
+        Write(to + k * pitch + row, Read(from.data + k * from.k_stride + row) * weight);
+    }
+  }
+
+  template <uint16_t (*kNarrow)(float), float (*kWiden)(uint16_t)>
+  void Round(int count) {
+    const int width = RoundUp(rows_, kLanes);
+    for (int k = 0; k < count; ++k) {
+      Real* const line = finished_.get() + k * pitch_;
+      for (int i = 0; i < width; ++i) line[i] = kWiden(kNarrow(line[i]));
+    }
+  }
+
+  const int rows_, pitch_;
+  const Matrix weights_;
+  const DType type_;
+  const bool joins_, rounds_;
+  std::vector<Stager<Real>> stagers_;
+  std::vector<Real> shift_;  // Zeros if there is none: subtracting them changes no number, not even the sign of a zero.
+  const Buffer<Real> joined_, finished_;
 };
 
 template <class Acc>
 class Kernel {
  public:
   static void Run(const Tile& tile, Acc* sums) {
-    Stager<Real> a_stager(tile.a, tile.rows, tile.k), b_stager(tile.b, tile.cols, tile.k);
+    Loader<Real> a_loader(tile.a, tile.rows, tile.k), b_loader(tile.b, tile.cols, tile.k);
     const int pitch = SumsPitch(tile.cols);
     for (int64_t first = 0; first < tile.k; first += kChain) {
       const int count = static_cast<int>(std::min<int64_t>(kChain, tile.k - first));
-      const Panel b = b_stager.StageAcross(first, count);
-      const Panel a = tile.diagonal ? b : a_stager.Stage(first, count);
+      const Panel joined = b_loader.Join(first, count);
+      const Panel b = b_loader.Finish(joined, first, count);
+      const Panel a = tile.diagonal ? a_loader.Finish(joined, first, count) : a_loader.Stage(first, count);
       for (int col = 0; col < tile.cols; col += 2 * kLanes) {
         const int rows = tile.diagonal ? std::min(tile.rows, col + 2 * kLanes) : tile.rows;
         const bool wide = tile.cols - col > kLanes;

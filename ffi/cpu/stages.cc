@@ -21,12 +21,43 @@ Matrix Advanced(Matrix matrix, int64_t elements) {
   return matrix;
 }
 
+// A plain operand is a load with one block and nothing else.
+OperandLoad LoadOf(const Problem& p, Role role) {
+  if (p.loads[role].present()) return p.loads[role];
+  LoadPart block{role == kA ? p.a : p.b, role == kA ? p.m : p.n};
+  std::ranges::copy(p.batch.stride[role], block.batch_stride);
+  return {{block}, {}, {}, block.matrix.dtype};
+}
+
+// Some rows of one batch entry of an operand.
+OperandLoad PartOf(const OperandLoad& load, const Batch& batch, uint32_t entry, int64_t first, int rows) {
+  const auto cut = [&](LoadPart block, int64_t begin, int64_t end) {
+    block.matrix = Advanced(block.matrix, batch.Offset(block.batch_stride, entry) + begin * block.matrix.row_stride);
+    block.rows = end - begin;
+    return block;
+  };
+  OperandLoad part{{}, cut(load.shift, first, first + rows), cut(load.weights, first, first + rows), load.type};
+  for (const LoadPart& block : load.blocks) {
+    const int64_t begin = std::max<int64_t>(first, 0), end = std::min(first + rows, block.rows);
+    if (begin < end) part.blocks.push_back(cut(block, begin, end));
+    first -= block.rows;
+  }
+  return part;
+}
+
+void AdvanceAlongK(OperandLoad& load, int64_t steps) {
+  for (LoadPart& block : load.blocks) block.matrix = Advanced(block.matrix, steps * block.matrix.col_stride);
+  load.weights.matrix = Advanced(load.weights.matrix, steps * load.weights.matrix.col_stride);
+}
+
 // A task is one slice of one tile.
 template <class Acc>
 class Product {
  public:
   Product(const Problem& problem, const Plan& plan)
       : p_(problem),
+        a_(LoadOf(problem, kA)),
+        b_(LoadOf(problem, kB)),
         plan_(plan),
         partition_(p_.k, plan.slices, plan.runs),
         order_(plan.swizzle, CeilDiv(p_.m, plan.tile_rows), CeilDiv(p_.n, plan.tile_cols), plan.mirror, plan.swap),
@@ -39,10 +70,10 @@ class Product {
     const TileIndex index = order_(static_cast<uint32_t>(task % tiles_));
     const int64_t row = int64_t{index.row} * plan_.tile_rows, col = int64_t{index.col} * plan_.tile_cols;
     Tile tile;
-    tile.a = Advanced(p_.a, p_.batch.Offset(kA, index.entry) + row * p_.a.row_stride);
-    tile.b = Advanced(p_.b, p_.batch.Offset(kB, index.entry) + col * p_.b.row_stride);
     tile.rows = static_cast<int>(std::min<int64_t>(plan_.tile_rows, p_.m - row));
     tile.cols = static_cast<int>(std::min<int64_t>(plan_.tile_cols, p_.n - col));
+    tile.a = PartOf(a_, p_.batch, index.entry, row, tile.rows);
+    tile.b = PartOf(b_, p_.batch, index.entry, col, tile.cols);
     tile.variant = static_cast<CpuVariant>(plan_.variant);
     tile.diagonal = plan_.mirror && row == col;
 
@@ -58,24 +89,26 @@ class Product {
   }
 
  private:
-  std::vector<Acc> SumSlice(const Tile& tile, Range units) const {
+  // Moves the tile along K, to the last run.
+  std::vector<Acc> SumSlice(Tile& tile, Range units) const {
     std::vector<Acc> sums(tile.rows * SumsPitch(tile.cols)), run_sums;
     Runs runs = partition_.RunsOf(units);
-    int64_t begin = int64_t{units.begin} * kUnit;
+    int64_t begin = int64_t{units.begin} * kUnit, at = 0;
     for (int run = 0; run < runs.count() && begin < p_.k; ++run) {
-      Tile part = tile;
-      part.a = Advanced(tile.a, begin * tile.a.col_stride);
-      part.b = Advanced(tile.b, begin * tile.b.col_stride);
-      part.k = std::min(int64_t{runs.Next()} * kUnit, p_.k - begin);
-      begin += part.k;
+      AdvanceAlongK(tile.a, begin - at);
+      AdvanceAlongK(tile.b, begin - at);
+      tile.k = std::min(int64_t{runs.Next()} * kUnit, p_.k - begin);
+      at = begin;
+      begin += tile.k;
       if (run > 0) run_sums.assign(sums.size(), 0);
-      Accumulate(part, run > 0 ? run_sums.data() : sums.data());
+      Accumulate(tile, run > 0 ? run_sums.data() : sums.data());
       for (size_t i = 0; i < run_sums.size(); ++i) sums[i] = Add(sums[i], run_sums[i]);
     }
     return sums;
   }
 
   Problem p_;
+  OperandLoad a_, b_;
   Plan plan_;
   Partition partition_;
   TileOrder order_;

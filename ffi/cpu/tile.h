@@ -8,13 +8,14 @@
 
 namespace splitk::cpu {
 
-// `a` is [rows, k] and `b` is [cols, k], and both start at the tile's first element.
+// `a` is [rows, k] and `b` is [cols, k]. Each has at least one block, and none that is empty. All of their arrays start
+// at the tile's first element, in its batch entry.
 struct Tile {
-  Matrix a, b;
+  OperandLoad a, b;
   int rows, cols;
   int64_t k;
   CpuVariant variant;
-  bool diagonal;  // `b` is `a`, and only the sums with row <= col are wanted.
+  bool diagonal;  // `b` is `a` but for the weights, and only the sums with row <= col are wanted.
 };
 
 // A row of sums is padded to whole vectors.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "ffi/layout/arithmetic.h"
 #include "ffi/layout/types.h"
@@ -9,6 +10,7 @@
 namespace splitk {
 
 constexpr int kMaxBatchAxes = 6;
+constexpr int kMaxBlocks = 64;                 // Of one operand.
 constexpr int64_t kMaxExtent = 2'000'000'000;  // Of M, N, K and the whole batch, each.
 
 // The values of these three are stored in exported programs.
@@ -36,16 +38,40 @@ struct Batch {
   Divisor size[kMaxBatchAxes];
   int64_t stride[kRoles][kMaxBatchAxes] = {};
 
-  SPLITK_INLINE int64_t Offset(Role role, uint32_t entry) const {
+  SPLITK_INLINE int64_t Offset(Role role, uint32_t entry) const { return Offset(stride[role], entry); }
+
+  SPLITK_INLINE int64_t Offset(const int64_t (&strides)[kMaxBatchAxes], uint32_t entry) const {
     int64_t offset = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-    for (int axis = 0; axis < rank; ++axis) offset += size[axis].Pop(entry) * stride[role][axis];
+    for (int axis = 0; axis < rank; ++axis) offset += size[axis].Pop(entry) * strides[axis];
     return offset;
   }
 
   bool operator==(const Batch&) const = default;
+};
+
+// One array of a load. Its rows are some or all of the operand's, and its columns are K. It has its own batch strides,
+// so that Batch, which every kernel is launched with, stays small.
+struct LoadPart {
+  Matrix matrix;
+  int64_t rows = 0;
+  int64_t batch_stride[kMaxBatchAxes] = {};
+
+  bool operator==(const LoadPart&) const = default;
+};
+
+// How an operand that is not simply one array is made as it is loaded:
+//   operand[row, k] = type((blocks[row, k] - shift[row]) * weights[k])
+// The arithmetic is in the accumulator's type, which is also that of `shift` and `weights`. Either may be absent.
+struct OperandLoad {
+  std::vector<LoadPart> blocks;  // Each has the rows after the last one's. There are none for a plain operand.
+  LoadPart shift, weights;
+  DType type = DType::kF32;
+
+  bool present() const { return !blocks.empty(); }
+  bool operator==(const OperandLoad&) const = default;
 };
 
 // out = activation(alpha * sum + beta * c + bias). Every matrix here is [m, n]; alpha and beta are the matrix where
@@ -71,14 +97,16 @@ struct Options {
 
 // For kGemm and kPartials, `a` is [m, k] and `b` is [n, k], and each has a stride of at most 1 along one of its two
 // axes. For kReduce, `a` is one [m, n] slice of the partials, `k` counts them, and there is no `b`.
+// For an operand with a load, the matrix and its batch strides are those of the first block.
 struct Problem {
   Kind kind = Kind::kGemm;
   int64_t m = 0, n = 0, k = 0;
   int64_t entries = 1;  // The product of the batch sizes.
   Matrix a, b;
+  OperandLoad loads[2];      // Of kA and kB.
   int64_t slice_stride = 0;  // In `out` for kPartials, in `a` for kReduce.
   bool highest = false;      // f32 operands keep their accuracy instead of being rounded to tf32.
-  bool symmetric = false;    // `b` is `a`, with the same strides.
+  bool symmetric = false;    // `b` is `a`, with the same strides, blocks and shift. Their weights may differ.
   Batch batch;
   Epilogue epilogue;
   Options options;
@@ -93,8 +121,11 @@ struct Problem {
     return count;
   }
 
+  // What operand kA or kB is multiplied as.
+  DType type(Role role) const { return loads[role].present() ? loads[role].type : (role == kA ? a : b).dtype; }
+
   DType accumulator() const {
-    if (kind != Kind::kReduce) return FindTypePair(a.dtype, b.dtype)->accumulator;
+    if (kind != Kind::kReduce) return FindTypePair(type(kA), type(kB))->accumulator;
     return SizeOf(a.dtype) == 2 ? DType::kF32 : a.dtype;
   }
 
@@ -113,6 +144,7 @@ inline Problem Swapped(Problem p) {
   };
   swap(p.m, p.n);
   swap(p.a, p.b);
+  swap(p.loads[kA], p.loads[kB]);
   for (int axis = 0; axis < p.batch.rank; ++axis) swap(p.batch.stride[kA][axis], p.batch.stride[kB][axis]);
   Epilogue& e = p.epilogue;
   Matrix* const matrices[] = {&e.out, &e.alpha, &e.beta, &e.c, &e.bias};

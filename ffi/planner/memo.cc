@@ -23,8 +23,12 @@ struct Hash {
 // Drops what changes from call to call. Of an address, only the alignment matters.
 Problem Anonymous(Problem p) {
   Epilogue& e = p.epilogue;
-  for (Matrix* x : {&p.a, &p.b, &e.out, &e.alpha, &e.beta, &e.c, &e.bias}) {
-    x->data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(x->data) % 16);
+  const auto forget = [](Matrix& x) { x.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(x.data) % 16); };
+  for (Matrix* x : {&p.a, &p.b, &e.out, &e.alpha, &e.beta, &e.c, &e.bias}) forget(*x);
+  for (OperandLoad& load : p.loads) {
+    for (LoadPart& block : load.blocks) forget(block.matrix);
+    forget(load.shift.matrix);
+    forget(load.weights.matrix);
   }
   e.alpha_value = e.beta_value = 1;
   return p;

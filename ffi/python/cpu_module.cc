@@ -14,12 +14,11 @@ namespace splitk {
 namespace {
 
 void Launch(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t workspace_bytes) {
-  for (const std::optional<Array>& array : call.arrays) {
-    if (!array || std::count(array->shape.begin(), array->shape.end(), 0) > 0) continue;
-    if (!array->data || reinterpret_cast<uintptr_t>(array->data) % SizeOf(array->dtype) != 0) {
-      Reject("the address of a ", NameOf(array->dtype), " array, ", array->data, ", is null or misaligned");
-    }
-  }
+  const auto unusable = [](const Array& array) {
+    const bool empty = std::count(array.shape.begin(), array.shape.end(), 0) > 0;
+    return !empty && (!array.data || reinterpret_cast<uintptr_t>(array.data) % SizeOf(array.dtype) != 0);
+  };
+  if (call.AnyArray(unusable)) Reject("the address of an array is null or misaligned");
   cpu::RunDirectly(call, plan, {reinterpret_cast<void*>(workspace), workspace_bytes});
 }
 

@@ -8,10 +8,10 @@
 namespace splitk {
 
 // A capsule for each custom call target.
-inline nanobind::dict Capsules(XLA_FFI_Handler* (*handler_of)(Kind)) {
+inline nanobind::dict Capsules(XLA_FFI_Handler* (*handler_of)(Target)) {
   nanobind::dict targets;
-  for (Kind kind : {Kind::kGemm, Kind::kPartials, Kind::kReduce}) {
-    targets[TargetName(kind)] = nanobind::capsule(reinterpret_cast<void*>(handler_of(kind)));
+  for (size_t i = 0; i < std::size(kTargetNames); ++i) {
+    targets[kTargetNames[i]] = nanobind::capsule(reinterpret_cast<void*>(handler_of(static_cast<Target>(i))));
   }
   return targets;
 }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ffi/call/call.h"
+#include "ffi/layout/loads.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/plan.h"
 #include "ffi/layout/reject.h"
@@ -73,12 +74,23 @@ void BindCallClasses(nb::module_& module) {
           "dtype"_a, "shape"_a, "axes"_a, "data"_a = 0);
 
   using Optional = std::optional<Array>;
+  nb::class_<LoadArrays>(module, "Load")
+      .def(
+          "__init__",
+          [](LoadArrays* self, const std::string& type, std::vector<Array> blocks, Optional shift, Optional weights) {
+            const DType parsed = ParseType(type);
+            new (self) LoadArrays{parsed, std::move(blocks), std::move(shift), std::move(weights)};
+          },
+          "type"_a, "blocks"_a, "shift"_a.none(), "weights"_a.none());
+
+  using OptionalLoad = std::optional<LoadArrays>;
   nb::class_<Call>(module, "Call")
       .def(
           "__init__",
           [](Call* self, const std::string& kind, const Array& a, const Array& out, Optional b, Optional alpha,
              Optional beta, Optional c, Optional bias, double alpha_value, double beta_value, int64_t activation,
-             bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant) {
+             bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant,
+             OptionalLoad a_load, OptionalLoad b_load) {
             new (self) Call{Parse("kind", kind, Kind::kReduce),
                             {a, b, out, alpha, beta, c, bias},
                             alpha_value,
@@ -89,12 +101,13 @@ void BindCallClasses(nb::module_& module) {
                             swizzle,
                             highest,
                             symmetric,
-                            batch_invariant};
+                            batch_invariant,
+                            {a_load.value_or(LoadArrays{}), b_load.value_or(LoadArrays{})}};
           },
           "kind"_a, nb::kw_only(), "a"_a, "out"_a, "b"_a = nb::none(), "alpha"_a = nb::none(), "beta"_a = nb::none(),
           "c"_a = nb::none(), "bias"_a = nb::none(), "alpha_value"_a = 1.0, "beta_value"_a = 1.0, "activation"_a = 0,
           "highest"_a = false, "symmetric"_a = false, "slices"_a = 0, "reduction"_a = 0, "swizzle"_a = 0,
-          "batch_invariant"_a = false);
+          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none());
 }
 
 void BindPlanClasses(nb::module_& module) {
@@ -215,6 +228,12 @@ void Bind(nb::module_& module) {
         return WgmmaTakes(ParseType(a), ParseType(b), b_mn_major);
       },
       "a"_a, "b"_a, "b_mn_major"_a);
+  module.def(
+      "takes_in",
+      [](bool gpu, const std::string& step, const std::string& type) {
+        return TakesIn(gpu, Parse("step", step, LoadStep::kComplex), ParseType(type));
+      },
+      "gpu"_a, "step"_a, "type"_a);
   module.def("device_named", DeviceNamed, "name"_a);
   module.def(
       "plan",
@@ -240,6 +259,7 @@ void Bind(nb::module_& module) {
   module.attr("MAX_SLICES") = kMaxSlices;
   module.attr("MAX_CLUSTER") = kMaxCluster;
   module.attr("MAX_BATCH_AXES") = kMaxBatchAxes;
+  module.attr("MAX_BLOCKS") = kMaxBlocks;
   module.attr("MAX_EXTENT") = kMaxExtent;
 }
 

@@ -1,5 +1,6 @@
 """Writes a described call in the format of docs/custom-calls.md, for XLA or for the planner."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,14 @@ from jax import lax
 
 from jax_splitk import _planner
 from jax_splitk._config import ACTIVATIONS, REDUCTIONS, SWIZZLES
+from jax_splitk._lowering import complex_parts
 from jax_splitk._lowering.route import Call
-from jax_splitk._lowering.views import View
+from jax_splitk._lowering.views import M, N, View
+from jax_splitk._product.dtypes import complex_type, is_complex, real_type
 from jax_splitk._product.labels import EPILOGUE_ROLES, Shaped, Size, keep, positions
 
 TARGETS = {kind: f"jax_splitk_{kind}_v1" for kind in ("gemm", "partials", "reduce")}
+VERSION_2 = "jax_splitk_gemm_v2"
 
 
 def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
@@ -23,7 +27,7 @@ def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     JAX refuses to export custom calls that it does not know to be stable. These are: later versions of jax_splitk run
     what this one exports. The process that calls the exported program must import jax_splitk.
     """
-    return tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS.values()))
+    return tuple(map(jax.export.DisabledSafetyCheck.custom_call, (*TARGETS.values(), VERSION_2)))
 
 
 def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, float]) -> jax.Array:
@@ -33,43 +37,81 @@ def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, 
     if call.empty:
         return jnp.zeros(shape, product.dtype)
 
-    dtypes = _operand_types(call, operands, constants)
-    arrays = {
-        role: _arrange(lax.convert_element_type(operands[role], dtype), product.labels[role], views[role], sizes)
-        for role, dtype in dtypes.items()
-    }
+    arrays = {}
+    for role, dtype in _operand_types(call, operands, constants).items():
+        x = _arrange(lax.convert_element_type(operands[role], dtype), product.labels[role], views[role], sizes)
+        arrays[role] = complex_parts.split(x, *_doubled_axes(call, role)) if _is_split(call, role, x) else x
     if call.symmetric:
-        arrays["b"] = arrays["a"]
-    results = [jax.ShapeDtypeStruct(views["out"].shape, call.types.for_result(product))]
+        arrays |= {b: arrays[a] for a, b in product.twins}
+    results = [jax.ShapeDtypeStruct(_real_shape(call, "out"), call.types.for_result(product))]
     if product.kind == "gemm":
         results.append(jax.ShapeDtypeStruct((call.workspace_bytes,), np.uint8))
+    target, naming = _version(call, arrays)
     options = {name: np.int64(value) if type(value) is int else value for name, value in _options(call).items()}
-    out, *_ = jax.ffi.ffi_call(TARGETS[product.kind], results)(
+    out, *_ = jax.ffi.ffi_call(target, results)(
         *arrays.values(),
         axes=np.array([axis for role in (*arrays, "out") for axis in views[role].axes], np.int64),
-        operands=np.int64(sum(1 << bit for bit, role in enumerate(EPILOGUE_ROLES) if role in arrays)),
         alpha=np.float64(constants.get("alpha", 1)),
         beta=np.float64(constants.get("beta", 1)),
+        **naming,
         **options,
     )
     if not _may_overlap(call, out):
         out = lax.optimization_barrier(out)
+    if any(call.types.complex):
+        loads = itertools.compress(map(product.load, "ab"), call.types.complex)
+        out = complex_parts.combine(out, _doubled_axes(call, "out"), [bool(x and x.conjugate) for x in loads])
 
     written = views["out"].labels
     out = lax.reshape(out, [sizes[label] for label in written])
     out = lax.transpose(out, positions(written, keep(product.out, written)))
-    return lax.convert_element_type(lax.reshape(out, shape), product.dtype)
+    out = lax.reshape(out, shape)
+    return lax.convert_element_type(out if is_complex(product.dtype) else out.real, product.dtype)
 
 
 def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Device) -> _planner.Plan:
     """The plan that the handler would pick on `device`. Raises a ValueError if the options cannot be honoured."""
-    dtypes = _operand_types(call, operands, {}) | {"out": call.types.for_result(call.product)}
-    views = call.layout.views
-    arrays: dict[str, Any] = {
-        role: _planner.Array(dtype.name, views[role].shape, views[role].axes) for role, dtype in dtypes.items()
+    product = call.product
+    arrays: dict[str, Any] = {}
+    for role, dtype in (_operand_types(call, operands, {}) | {"out": call.types.for_result(product)}).items():
+        axes = list(zip(_real_shape(call, role), call.layout.views[role].axes, strict=True))
+        if role in call.as_complex:
+            axes.append(axes.pop(*_doubled_axes(call, role)))
+        arrays[role] = _planner.Array(real_type(dtype).name, [size for size, _ in axes], [axis for _, axis in axes])
+    for load in product.loads:
+        blocks = [arrays.pop(role) for role in load.blocks[1:]]
+        shift, weights = arrays.pop(load.shift, None), arrays.pop(load.weights, None)
+        arrays[f"{load.factor}_load"] = _planner.Load(load.dtype.name, blocks, shift, weights)
+    workspace_bytes = call.workspace_bytes if product.kind == "gemm" else 0
+    return _planner.plan(_planner.Call(product.kind, **arrays, **_options(call)), device, workspace_bytes)
+
+
+def _version(call: Call, arrays: Mapping[str, jax.Array]) -> tuple[str, dict[str, Any]]:
+    """The earliest target that can express the call, and the attributes that tell it which operand is which."""
+    product = call.product
+    if not product.loads and not call.as_complex:
+        present = sum(1 << bit for bit, role in enumerate(EPILOGUE_ROLES) if role in arrays)
+        return TARGETS[product.kind], {"operands": np.int64(present)}
+    return VERSION_2, {
+        "operands": " ".join(arrays),
+        "results": "out workspace",
+        "bits": np.array([8 * x.itemsize for x in arrays.values()], np.int64),
+        **{f"{load.factor}_type": load.dtype.name for load in product.loads},
     }
-    workspace_bytes = call.workspace_bytes if call.product.kind == "gemm" else 0
-    return _planner.plan(_planner.Call(call.product.kind, **arrays, **_options(call)), device, workspace_bytes)
+
+
+def _doubled_axes(call: Call, role: str) -> list[int]:
+    """The positions in an array's view of those of M and N that count complex numbers."""
+    axes = call.layout.views[role].axes
+    return [axes.index(axis) for axis in itertools.compress((M, N), call.types.complex) if axis in axes]
+
+
+def _real_shape(call: Call, role: str) -> tuple[Size, ...]:
+    return complex_parts.doubled(call.layout.views[role].shape, *_doubled_axes(call, role))
+
+
+def _is_split(call: Call, role: str, x: jax.Array) -> bool:
+    return is_complex(x.dtype) and role not in call.as_complex
 
 
 def _may_overlap(call: Call, out: jax.Array) -> bool:
@@ -87,9 +129,18 @@ def _may_overlap(call: Call, out: jax.Array) -> bool:
 def _operand_types(call: Call, operands: Mapping[str, Shaped], constants: Mapping[str, float]) -> dict[str, np.dtype]:
     """The operands that the call takes, in order, and their types."""
     unused = {*constants, "c"} if constants.get("beta") == 0 else constants
-    epilogue = [role for role in EPILOGUE_ROLES if role in operands and role not in unused]
-    factors = dict(zip(call.product.factors, call.types.factors, strict=True))
-    return factors | {role: call.types.for_epilogue(operands[role].dtype) for role in epilogue}
+    epilogue = [role for role in EPILOGUE_ROLES if role in call.product.labels and role not in unused]
+    types: dict[str, np.dtype] = {}
+    for factor, dtype in zip(call.product.factors, call.types.factors, strict=True):
+        like_factor = complex_type if is_complex(operands[factor].dtype) else np.dtype
+        if load := call.product.load(factor):
+            sums = call.types.accumulator
+            types |= {role: operands[role].dtype for role in load.blocks}
+            vectors = {load.shift: like_factor(sums), load.weights: sums}
+            types |= {role: x for role, x in vectors.items() if role in call.product.labels}
+        else:
+            types[factor] = like_factor(dtype)
+    return types | {role: call.types.for_epilogue(operands[role].dtype) for role in epilogue}
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -107,6 +158,7 @@ def _options(call: Call) -> dict[str, Any]:
 
 def _arrange(x: jax.Array, labels: str, view: View, sizes: Mapping[str, Size]) -> jax.Array:
     """Only reshapes, if the view is one of `x`."""
+    sizes = {**sizes, **dict(zip(labels, x.shape, strict=True))}  # A block has a width of its own.
     present = keep(labels, view.labels)
     if present != view.labels:
         ordered = keep(view.labels, present)

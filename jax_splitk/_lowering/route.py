@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from jax_splitk import _planner
 from jax_splitk._config import demands
 from jax_splitk._lowering import copies, fallback, workspace
-from jax_splitk._lowering.views import Layout, lay_out
-from jax_splitk._product.dtypes import F32, KernelTypes, NoKernel, kernel_types, names_algorithm
+from jax_splitk._lowering.views import ROWS, Layout, lay_out
+from jax_splitk._product.dtypes import F32, KernelTypes, NoKernel, is_complex, kernel_types, names_algorithm, real_type
 from jax_splitk._product.history import Making
 from jax_splitk._product.labels import Product, Shaped, Size, keep
+from jax_splitk._product.loads import takes_in
 from jax_splitk._product.origins import Facts
 
 NO_FACTS = Facts()
@@ -20,12 +21,19 @@ UNREDUCED = "only XLA's dot takes reduced and unreduced shardings"
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A custom call, all but its operands."""
+    """A custom call, all but its operands. `as_complex` has the roles of the blocks that it reads as complex arrays."""
 
     product: Product
     types: KernelTypes
     layout: Layout
     symmetric: bool
+    as_complex: frozenset[str] = frozenset()
+
+    @property
+    def extents(self) -> tuple[Size, Size]:
+        """M and N as the kernels count them, in real rows."""
+        m, n = self.types.complex
+        return self.layout.m * (1 + m), self.layout.n * (1 + n)
 
     @property
     def empty(self) -> bool:
@@ -33,14 +41,15 @@ class Call:
 
     @property
     def workspace_bytes(self) -> Size:
-        views = self.layout.views
+        views, (m, n) = self.layout.views, self.extents
         sizes = [
-            math.prod(views[role].shape) * dtype.itemsize for role, dtype in zip("ab", self.types.factors, strict=True)
+            sum(math.prod(views[role].shape) for role in self.product.blocks(factor)) * dtype.itemsize * (1 + parts)
+            for factor, dtype, parts in zip("ab", self.types.factors, self.types.complex, strict=True)
         ]
         return workspace.workspace_bytes(
             batch=self.layout.batch,
-            m=self.layout.m,
-            n=self.layout.n,
+            m=m,
+            n=n,
             k=self.layout.k,
             accumulator_bytes=self.types.accumulator.itemsize,
             operand_bytes=sizes[0] if self.symmetric else sum(sizes),
@@ -80,7 +89,10 @@ def check_offloaded(product: Product, platform: str) -> None:
 def route(
     product: Product, operands: Mapping[str, Shaped], platform: str | None, facts: Facts = NO_FACTS
 ) -> Call | str:
-    """The custom call that computes the product, or else the reason to leave it to XLA."""
+    """The custom call that computes the product, or else the reason to leave it to XLA.
+
+    The call for a complex product leaves the epilogue out.
+    """
     empty = 0 in product.shape(operands)
     if empty and product.kind == "gemm":
         return "the result is empty"
@@ -90,8 +102,13 @@ def route(
         if platform is not None and platform not in PLATFORMS:
             raise NoKernel(f"there is no back end for {platform}")
         types = kernel_types(product, operands, platform)
+        if is_complex(product.preferred) and product.has_epilogue:
+            if product.config.batch_invariant:
+                raise NoKernel(f"no kernel has an epilogue in {product.preferred}")
+            product = product.bare(product.preferred)
         layout = lay_out(product, product.sizes(operands))
-        call = Call(product, types, layout, facts.same and _is_symmetric(product, types, layout))
+        symmetric = facts.same and _is_symmetric(product, types, layout)
+        call = Call(product, types, layout, symmetric, _read_as_complex(product, types, layout, platform))
         if not empty:
             _check_limits(call, platform)
     except NoKernel as why:
@@ -117,19 +134,37 @@ def _keeps_f32(call: Call) -> bool:
 
 def _is_symmetric(product: Product, types: KernelTypes, layout: Layout) -> bool:
     """Whether one array, given as both factors, makes a result that is its own transpose."""
-    if product.kind != "gemm" or product.config.batch_invariant or len(set(types.factors)) > 1 or not layout.mirrored:
+    if product.kind != "gemm" or product.config.batch_invariant or len(set(types.factors)) > 1:
         return False
-    a, b = (layout.views[role].labels for role in "ab")
-    twin = dict(zip(keep(product.labels["a"], a), keep(product.labels["b"], b), strict=False))
-    return "".join(twin.get(label, "") for label in a) == b
+
+    def mirrored(roles: tuple[str, str]) -> bool:
+        a, b = (layout.views[role] for role in roles)
+        twin = dict(zip(a.labels, b.labels, strict=False))
+        stored = [keep(product.labels[role], layout.views[role].labels) for role in roles]
+        return a.mirrors(b) and "".join(twin.get(label, "") for label in stored[0]) == stored[1]
+
+    return all(map(mirrored, product.twins))
+
+
+def _read_as_complex(product: Product, types: KernelTypes, layout: Layout, platform: str | None) -> frozenset[str]:
+    """The blocks that are already laid out as real rows. XLA writes any other complex array out that way."""
+    if product.kind != "gemm":
+        return frozenset()
+    return frozenset(
+        role
+        for factor, dtype, has_parts in zip("ab", types.factors, types.complex, strict=True)
+        if has_parts and takes_in(platform, "complex", dtype)
+        for role in product.blocks(factor)
+        if layout.views[role].is_innermost(ROWS[factor])
+    )
 
 
 def _check_limits(call: Call, platform: str | None) -> None:
-    layout, config = call.layout, call.product.config
-    tiles = layout.batch * ((layout.m + 7) // 8) * ((layout.n + 7) // 8)
+    layout, config, (m, n) = call.layout, call.product.config, call.extents
+    tiles = layout.batch * ((m + 7) // 8) * ((n + 7) // 8)
     extents = {
-        "M": layout.m,
-        "N": layout.n,
+        "M": m,
+        "N": n,
         "K": layout.k,
         "the batch": layout.batch,
         "the number of 8 x 8 tiles": tiles,
@@ -150,8 +185,14 @@ def _check_limits(call: Call, platform: str | None) -> None:
 
 
 def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, facts: Facts) -> str | None:
-    layout, types = call.layout, call.types
-    sizes = [math.prod(operands[role].shape) for role in "ab"]
+    product, layout, types = call.product, call.layout, call.types
+    split = {x for role in "ab" for x in product.blocks(role) if is_complex(operands[x].dtype)} - call.as_complex
+    if split or (is_complex(product.preferred) and not takes_in(platform, "complex", types.factors[0])):
+        return f"the kernels would need the {product.preferred} operands written out as real ones"
+    # A factor with a load counts as XLA would compute it, whatever its arrays share.
+    extents = product.sizes(operands)
+    labels = [set().union(*(product.labels[x] for x in product.roles_of(role))) for role in "ab"]
+    sizes = [math.prod(extents[label] for label in sorted(held)) for held in labels]
     read = layout.batch * (layout.m + layout.n) * layout.k
     reads = read / sum(sizes) if all(isinstance(size, int) and size > 0 for size in (read, *sizes)) else 1.0
     makings, arrays = _makings(call, operands, facts), 1 if facts.same else 2
@@ -162,7 +203,8 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
     def ask(outer: int) -> str | None:
         batch, m, n, k = known(layout.batch, 1), known(layout.m, outer), known(layout.n, outer), known(layout.k, 2**20)
         counts = [known(size, batch * rows * k) for size, rows in zip(sizes, (m, n), strict=True)]
-        factors = list(map(copies.Factor, counts, (dtype.itemsize for dtype in types.factors), makings))
+        itemsizes = [dtype.itemsize * (1 + parts) for dtype, parts in zip(types.factors, types.complex, strict=True)]
+        factors = list(map(copies.Factor, counts, itemsizes, makings))
         return fallback.fallback_reason(
             platform=platform,
             batch=batch,
@@ -185,7 +227,7 @@ def _makings(call: Call, operands: Mapping[str, Shaped], facts: Facts) -> list[M
     makings = []
     for role, dtype, order in zip("ab", call.types.factors, call.layout.orders, strict=True):
         making = dict(facts.makings).get(role, Making.STORED)
-        if operands[role].dtype != dtype:
+        if not call.product.load(role) and real_type(operands[role].dtype) != dtype:
             making |= Making.COMPUTED
         if order == "copied":
             making |= Making.TRANSPOSED

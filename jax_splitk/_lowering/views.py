@@ -15,7 +15,9 @@ from jax_splitk import _planner
 from jax_splitk._product.labels import SLICE, Product, Size, drop, keep
 
 M, N, K, SLICES, FIRST_BATCH = range(5)  # The custom call's axis labels.
+ROWS = {"a": M, "b": N}
 _REQUIRED = {"a": (M, K), "b": (N, K), "partials": (SLICES, M, N), "out": (M, N)}
+_REQUIRED |= {"a_shift": (M,), "b_shift": (N,), "a_weights": (K,), "b_weights": (K,)}
 _SYMBOLIC_GUESS = 1024  # Stands in for a symbolic size where sizes are only compared.
 
 # How a factor lies in memory: K is innermost, M or N is, neither is, or it has to be copied first.
@@ -36,6 +38,15 @@ class View:
     axes: tuple[int, ...]
     shape: tuple[Size, ...]
 
+    def mirrors(self, b: "View") -> bool:
+        """Whether `b` is laid out as this is, with N for M."""
+        return self.shape == b.shape and tuple(N if axis == M else axis for axis in self.axes) == b.axes
+
+    def is_innermost(self, axis: int) -> bool:
+        """Axes of size 1 can be anywhere."""
+        position = self.axes.index(axis)
+        return bool(self.shape[position] == 1) or all(size == 1 for size in self.shape[position + 1 :])
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -45,12 +56,6 @@ class Layout:
     m: Size
     n: Size
     k: Size
-
-    @property
-    def mirrored(self) -> bool:
-        """Whether `b` is laid out as `a` is, with N for M."""
-        a, b = self.views["a"], self.views["b"]
-        return a.shape == b.shape and tuple(N if axis == M else axis for axis in a.axes) == b.axes
 
 
 def nominal_size(shape: tuple[Size, ...]) -> int:
@@ -67,24 +72,30 @@ def lay_out(product: Product, sizes: Mapping[str, Size]) -> Layout:
         groups = {M: kept[-2:-1], N: kept[-1:], SLICES: SLICE}
     else:
         k = _order_of_k(product, arrays, sizes)
-        arrays["a"], m = _fit_factor(arrays["a"], arrays["b"], k, sizes)
-        arrays["b"], n = _fit_factor(arrays["b"], arrays["a"], k, sizes)
-        groups = {M: m, N: n, K: k} | ({SLICES: SLICE} if product.kind == "partials" else {})
+        groups = {}
+        for factor, rows in ROWS.items():
+            barred = _not_rows(product, factor)
+            for role in product.blocks(factor):
+                arrays[role], groups[rows] = _fit_factor(arrays[role], barred, k, sizes)
+        groups |= {K: k} | ({SLICES: SLICE} if product.kind == "partials" else {})
 
     batch = _batch_groups(arrays, drop(arrays["out"], "".join(groups.values())))
     if len(batch) > _planner.MAX_BATCH_AXES:
         batch = _gather_batch(product, arrays, "".join(batch))
     groups.update(enumerate(batch, FIRST_BATCH))
 
-    def extent(labels: str) -> Size:
+    def extent(labels: str, sizes: Mapping[str, Size] = sizes) -> Size:
         return math.prod(sizes[label] for label in labels)
 
     views = {}
+    widths = {role: {x.joined: width} for x in product.loads for role, width in zip(x.blocks, x.widths, strict=False)}
     for role, labels in arrays.items():
-        required = _REQUIRED.get("partials" if (product.kind, role) == ("reduce", "a") else role, ())
+        required = _REQUIRED.get("partials" if (product.kind, role) == ("reduce", "a") else role.partition(".")[0], ())
         axes = _axes_of(labels, groups, required)
-        views[role] = View("".join(groups[axis] for axis in axes), axes, tuple(extent(groups[axis]) for axis in axes))
-    orders = tuple(_order(stored[role], views[role], groups) for role in product.factors)
+        shape = tuple(extent(groups[axis], {**sizes, **widths.get(role, {})}) for axis in axes)
+        views[role] = View("".join(groups[axis] for axis in axes), axes, shape)
+    largest = [max(product.blocks(x), key=lambda role: nominal_size(views[role].shape)) for x in product.factors]
+    orders = tuple(_order(stored[role], views[role], groups) for role in largest)
     terms = extent(groups.get(K, SLICE))
     return Layout(views, orders, extent("".join(batch)), extent(groups[M]), extent(groups[N]), terms)
 
@@ -96,6 +107,15 @@ def _order_of_k(product: Product, arrays: Mapping[str, str], sizes: Mapping[str,
         return asked
     factors = sorted((arrays["a"], arrays["b"]), key=lambda labels: -nominal_size(tuple(map(sizes.get, labels))))
     return next((keep(labels, asked) for labels in factors if keep(labels, asked) in labels), asked)
+
+
+def _not_rows(product: Product, factor: str) -> str:
+    """The labels that cannot be part of a factor's M or N. Its weights are the same for every row."""
+    load = product.load(factor)
+    if load and load.joined:
+        return drop("".join(product.labels.values()), load.joined)
+    others = [*product.roles_of("b" if factor == "a" else "a"), *([load.weights] if load else [])]
+    return "".join(product.labels.get(role, "") for role in others)
 
 
 def _fit_factor(labels: str, other: str, k: str, sizes: Mapping[str, Size]) -> tuple[str, str]:

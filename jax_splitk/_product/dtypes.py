@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax_splitk._product.labels import Product, Shaped
 
 F16, BF16, F32, F64 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))
 I8, I32, E4M3, E5M2 = map(np.dtype, (jnp.int8, jnp.int32, jnp.float8_e4m3fn, jnp.float8_e5m2))
+C64, C128 = map(np.dtype, (jnp.complex64, jnp.complex128))
 EIGHT_BIT = (I8, E4M3, E5M2)
 
 # The accumulator of each pair of operand types that has a kernel.
@@ -51,11 +52,20 @@ class NoKernel(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class KernelTypes:
-    """The types that a custom call sees. Anything else is converted around it."""
+    """The types that a custom call sees. Anything else is converted around it.
+
+    They are real. `complex` says whether M, and whether N, counts the two parts of complex numbers.
+    """
 
     factors: tuple[np.dtype, ...]
     accumulator: np.dtype
     highest: bool = False
+    complex: tuple[bool, bool] = (False, False)
+
+    @property
+    def total(self) -> np.dtype:
+        """The type of a finished sum."""
+        return complex_type(self.accumulator) if any(self.complex) else self.accumulator
 
     def for_epilogue(self, dtype: np.dtype) -> np.dtype:
         """What an epilogue operand, or its result, of this type is passed as."""
@@ -64,6 +74,8 @@ class KernelTypes:
         return dtype if dtype in (F16, BF16) else F32
 
     def for_result(self, product: Product) -> np.dtype:
+        if is_complex(product.preferred):
+            return self.for_epilogue(F32)
         if self.accumulator == I32 and not product.has_epilogue and product.dtype not in (F16, BF16, F32):
             return I32
         return self.for_epilogue(product.dtype)
@@ -79,6 +91,18 @@ def is_integer(dtype: np.dtype) -> bool:
 
 def is_inexact(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype in (C64, C128)
+
+
+def real_type(dtype: np.dtype) -> np.dtype:
+    return {C64: F32, C128: F64}.get(dtype, dtype)
+
+
+def complex_type(real: np.dtype) -> np.dtype:
+    return C128 if real == F64 else C64
 
 
 def holds(wide: np.dtype, narrow: np.dtype) -> bool:
@@ -102,12 +126,26 @@ def epilogue_type(preferred: np.dtype) -> np.dtype:
 
 def kernel_types(product: Product, operands: Mapping[str, Shaped], platform: str | None) -> KernelTypes:
     """Raises NoKernel. A pair of types with no kernel of its own is widened, exactly, to the cheapest that has one."""
+    dtypes = [load.dtype if (load := product.load(role)) else operands[role].dtype for role in product.factors]
+    if not is_complex(product.preferred):
+        return _real_types(product, dtypes, operands, platform)
+    if names_algorithm(product):
+        raise NoKernel(f"no kernel computes precision={product.precision} in {product.preferred}")
+    real = product.replace(preferred=real_type(product.preferred))
+    types = _real_types(real, list(map(real_type, dtypes)), operands, platform)
+    *a, b = (is_complex(operands[role].dtype) for role in product.factors)
+    return dataclasses.replace(types, complex=(any(a), b))
+
+
+def _real_types(
+    product: Product, dtypes: Sequence[np.dtype], operands: Mapping[str, Shaped], platform: str | None
+) -> KernelTypes:
     if product.kind == "reduce":
-        dtype = operands["a"].dtype
+        (dtype,) = dtypes
         read_as_is = product.preferred == F32 and dtype in (F16, BF16)
         return KernelTypes((dtype if read_as_is else product.preferred,), product.preferred)
 
-    a, b = operands["a"].dtype, operands["b"].dtype
+    a, b = dtypes
     missing = NoKernel(f"no kernel multiplies {a} by {b} to give {product.preferred}")
     if a not in _HOLDERS or b not in _HOLDERS:
         raise missing

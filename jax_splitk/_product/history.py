@@ -8,10 +8,11 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Protocol
 
 import jax
+import jax.numpy as jnp
 
 REACH = 64  # The most values that one walk visits.
 SLICES_IN_PLACE = jax.__version_info__ >= (0, 11, 2)  # XLA hands a custom call a contiguous slice where it lies.
@@ -43,6 +44,43 @@ class Origin:
     detail: Any = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """An operation that a kernel might do as it loads. An input is repeated along the axes that it lacks or has as 1.
+
+    Attributes:
+        name: "round" converts f32 to a 16-bit float, and "complex" a real float to a complex one.
+        axes: For each input, the result's axis that each of its own becomes. Without them, they keep their places.
+        axis: Of a concatenation.
+        dtype: Of the inputs, if it is not the result's.
+    """
+
+    name: Literal["multiply", "subtract", "concatenate", "broadcast", "conjugate", "round", "complex"]
+    inputs: tuple["Value", ...]
+    axes: tuple[tuple[int, ...], ...] = ()
+    axis: int = 0
+    dtype: Any = None
+
+
+def conversion(value: "Value", before: Any, after: Any) -> Step | None:
+    """The step that converts `value`, if there is one."""
+    if before == jnp.float32 and after in (jnp.float16, jnp.bfloat16):
+        return Step("round", (value,), dtype=before)
+    if (before, after) in ((jnp.float32, jnp.complex64), (jnp.float32, jnp.complex128), (jnp.float64, jnp.complex128)):
+        return Step("complex", (value,), dtype=before)
+    return None
+
+
+def outer_product(inputs: tuple["Value", ...], batch: Iterable[Sequence[int]]) -> Step:
+    """A `dot_general` that sums nothing, as `einsum` makes them. `batch` has the batch axes of each input."""
+    axes, later = [], 0
+    for value, shared in zip(inputs, map(list, batch), strict=True):
+        order = shared + [-1] * later + [axis for axis in range(len(value.shape)) if axis not in shared]
+        axes.append(tuple(map(order.index, range(len(value.shape)))))
+        later = len(order) - len(shared)
+    return Step("multiply", inputs, tuple(axes))
+
+
 class Value(Protocol):
     """An array in a program. Two that stand for the same array are equal."""
 
@@ -55,6 +93,8 @@ class Value(Protocol):
         """Equal for the values of one call of one function."""
 
     def origin(self) -> Origin: ...
+
+    def step(self) -> Step | None: ...
 
     def users(self) -> Iterable["Value | None"]:
         """What is made from it. None stands for a use that needs it in memory, such as the program's result."""
@@ -79,7 +119,7 @@ def making_of(operand: Value, other: Value) -> Making | None:
     queue, seen = [operand], {operand}
     for value in itertools.islice(queue, REACH):
         origin = origins[value] = value.origin()
-        if not making and _is_needed_in_memory(value):
+        if not making and is_needed_in_memory(value):
             return making
         if not making and origin.name == "argument":
             return _guess(origin.inputs, other)
@@ -141,7 +181,7 @@ def _is_written_sum(value: Value, origin: Origin) -> bool:
     return bool(origin.detail >= _LONG_SUM or _count(value) * origin.detail > max(map(_count, origin.inputs)))
 
 
-def _is_needed_in_memory(value: Value) -> bool:
+def is_needed_in_memory(value: Value) -> bool:
     """Another dot does not count, because XLA computes an operand again inside each."""
     names = [value]
     for name in itertools.islice(names, REACH):

@@ -32,6 +32,40 @@ class Shaped(Protocol):
     def dtype(self) -> np.dtype: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """A factor that a kernel makes as it reads: `((concatenate(blocks) - shift) * weights).astype(dtype)`.
+
+    Its arrays are operands of the product, and their roles are their names in version 2 of the custom call. Each is
+    broadcast along the labels that it lacks. The shift and the weights may be absent.
+
+    Attributes:
+        factor: "a" or "b", which is also the role of the first block.
+        dtype: The real type that it is multiplied as. The factor is complex if its blocks are.
+        joined: The label along which several blocks lie side by side.
+        widths: Their sizes along it.
+        conjugate: The factor is the conjugate of all this.
+    """
+
+    factor: str
+    dtype: np.dtype
+    joined: str = ""
+    widths: tuple[int, ...] = ()
+    conjugate: bool = False
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return self.factor, *(f"{self.factor}.{index}" for index in range(1, len(self.widths)))
+
+    @property
+    def shift(self) -> str:
+        return f"{self.factor}_shift"
+
+    @property
+    def weights(self) -> str:
+        return f"{self.factor}_weights"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Product:
     """`activation(alpha * sum(a * b) + beta * c + bias)`, the primitive's one parameter.
@@ -48,6 +82,8 @@ class Product:
         slices: The size of the slice axis of "partials".
         sharding: Of the result, where the mesh has explicit axes.
         makings: The role of each factor whose history `rewrite` has seen, and what it takes to put it in memory.
+        loads: Only lowering makes a product that has any, so no other rule of the primitive meets one. Their arrays
+            come last in `inputs`.
     """
 
     kind: Literal["gemm", "partials", "reduce"] = "gemm"
@@ -63,6 +99,7 @@ class Product:
     config: Config
     sharding: NamedSharding | None = None
     makings: tuple[tuple[str, Making], ...] = ()
+    loads: tuple[Load, ...] = ()
 
     def __str__(self) -> str:
         factors = ",".join(self.labels[role] for role in self.factors)
@@ -79,7 +116,16 @@ class Product:
 
     @property
     def has_epilogue(self) -> bool:
-        return self.activation is not None or len(self.inputs) > len(self.factors)
+        return self.activation is not None or any(role in EPILOGUE_ROLES for role, _ in self.inputs)
+
+    @property
+    def joined(self) -> str:
+        return "".join(load.joined for load in self.loads)
+
+    @property
+    def twins(self) -> list[tuple[str, str]]:
+        """The pairs of roles that are one array where the two factors are one but for their weights."""
+        return [(role, "b" + role[1:]) for role in self.roles_of("a") if role != "a_weights"]
 
     @property
     def natural(self) -> str:
@@ -93,6 +139,18 @@ class Product:
         batch = keep(self.out, keep(a, b))
         return (positions(a, self.summed), positions(b, self.summed)), (positions(a, batch), positions(b, batch))
 
+    def load(self, factor: str) -> Load | None:
+        return next((load for load in self.loads if load.factor == factor), None)
+
+    def blocks(self, factor: str) -> tuple[str, ...]:
+        load = self.load(factor)
+        return load.blocks if load else (factor,)
+
+    def roles_of(self, factor: str) -> list[str]:
+        """Of all the arrays that make a factor."""
+        load = self.load(factor)
+        return [role for role in (*load.blocks, load.shift, load.weights) if role in self.labels] if load else [factor]
+
     def by_role(self, values: Iterable[T]) -> dict[str, T]:
         return dict(zip(self.labels, values, strict=True))
 
@@ -100,7 +158,7 @@ class Product:
         sizes = {SLICE: self.slices} if self.kind == "partials" else {}
         for role, labels in self.inputs:
             sizes.update(zip(labels, operands[role].shape, strict=True))
-        return sizes
+        return sizes | {load.joined: sum(load.widths) for load in self.loads if load.joined}
 
     def shape(self, operands: Mapping[str, Shaped]) -> tuple[Size, ...]:
         return tuple(map(self.sizes(operands).__getitem__, self.out))
@@ -114,7 +172,7 @@ class Product:
 
     def bare(self, dtype: np.dtype, *, keeping: Sequence[str] = ()) -> "Product":
         """The sum alone, or with some epilogue operands, in `dtype`."""
-        inputs = tuple((role, labels) for role, labels in self.inputs if role in (*self.factors, *keeping))
+        inputs = tuple((role, labels) for role, labels in self.inputs if role in keeping or role not in EPILOGUE_ROLES)
         present = "".join(labels for _, labels in inputs) + SLICE
         return self.with_result(keep(self.out, present)).replace(inputs=inputs, dtype=dtype, activation=None)
 

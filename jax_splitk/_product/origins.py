@@ -21,7 +21,7 @@ class Facts:
     """What is known of a product beyond its operands' shapes and types.
 
     Attributes:
-        same: `a` and `b` are one array.
+        same: `a` and `b` are one array. With loads, the arrays of each pair of `Product.twins` are.
         constants: The role and value of each epilogue operand that is a constant scalar.
         makings: The role of each factor that is not in memory anyway, and what it takes to put it there.
         offloaded: The product is under `compute_on("device_host")`.
@@ -44,7 +44,9 @@ class Absorbed:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Source:
+class Source:
+    """An array that holds the numbers of another."""
+
     value: Value
     labels: str  # Of its axes whose size is not 1.
     dtype: np.dtype
@@ -91,35 +93,35 @@ def with_makings(product: Product, values: Mapping[str, Value], avals: Mapping[s
 
 def _choices(
     product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray]
-) -> dict[str, list[_Source]]:
+) -> dict[str, list[Source]]:
     real = [label for label, size in product.sizes(avals).items() if size != 1]
     return {
-        role: _sources(_Source(values[role], keep(product.labels[role], real), avals[role].dtype))
+        role: _sources(Source(values[role], keep(product.labels[role], real), avals[role].dtype))
         for role in product.factors
     }
 
 
-def _makings(choices: Mapping[str, Sequence[_Source]]) -> dict[str, Making]:
+def _makings(choices: Mapping[str, Sequence[Source]]) -> dict[str, Making]:
     """Of the earliest sources, which do not depend on the type of the other factor."""
     earliest = [sources[-1].value for sources in choices.values()]
     makings = dict(zip(choices, map(making_of, earliest, reversed(earliest)), strict=True))
     return {role: making for role, making in makings.items() if making is not None}
 
 
-def _sources(given: _Source) -> list[_Source]:
+def _sources(given: Source) -> list[Source]:
     """The arrays in the product's function that hold the same numbers: the earliest of each type, widest first."""
-    by_type, source = {given.dtype: given}, given
-    for _ in range(REACH):
-        earlier = _step_back(source)
-        if earlier is None:
-            break
-        source = earlier
-        if source.value.scope == given.value.scope:
-            by_type[source.dtype] = source
-    return list(by_type.values())
+    return list({x.dtype: x for x in trail_of(given) if x.value.scope == given.value.scope}.values())
 
 
-def _step_back(source: _Source) -> _Source | None:
+def trail_of(source: Source) -> list[Source]:
+    """It, and what it comes from by transposes, widening conversions and changes of name, in any function."""
+    trail = [source]
+    while len(trail) <= REACH and (earlier := _step_back(trail[-1])):
+        trail.append(earlier)
+    return trail
+
+
+def _step_back(source: Source) -> Source | None:
     origin = source.value.origin()
     if origin.name not in ("same", "reshape", "transpose", "convert"):
         return None
@@ -135,7 +137,7 @@ def _step_back(source: _Source) -> _Source | None:
         if origin.detail is None or not (holds(dtype, origin.detail) or (origin.detail, dtype) == (I8, I32)):
             return None
         dtype = origin.detail
-    return _Source(before, labels, dtype)
+    return Source(before, labels, dtype)
 
 
 def _before_renaming(value: Value) -> Value:
@@ -147,7 +149,7 @@ def _before_renaming(value: Value) -> Value:
     return value
 
 
-def _choose(product: Product, choices: list[list[_Source]]) -> tuple[_Source, ...]:
+def _choose(product: Product, choices: list[list[Source]]) -> tuple[Source, ...]:
     """The narrowest sources that have a kernel, and are summed as the given ones would be."""
     given = tuple(sources[0] for sources in choices)
     if product.kind == "reduce":
@@ -160,13 +162,13 @@ def _choose(product: Product, choices: list[list[_Source]]) -> tuple[_Source, ..
 
     sizes = [np.prod([size or 1 for size in source.value.shape], dtype=float) for source in given]
 
-    def bytes_read(pair: tuple[_Source, _Source]) -> float:
+    def bytes_read(pair: tuple[Source, Source]) -> float:
         return float(sum(size * source.dtype.itemsize for size, source in zip(sizes, pair, strict=True)))
 
     return min(reversed(pairs), key=bytes_read, default=given)
 
 
-def _has_the_same_bits(pair: Sequence[_Source], given: Sequence[_Source]) -> bool:
+def _has_the_same_bits(pair: Sequence[Source], given: Sequence[Source]) -> bool:
     """Only a jit shows the conversions, so reading through one must not change the instructions that multiply.
 
     A kernel widens an 8-bit operand to the other's 16-bit type, and then adds as the kernel for that type does.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_splitk._product.dtypes import F32, epilogue_type, holds, narrowest_holder
-from jax_splitk._product.labels import Product, keep, positions, relabel
+from jax_splitk._product.dtypes import F32, complex_type, epilogue_type, holds, is_complex, narrowest_holder
+from jax_splitk._product.labels import EPILOGUE_ROLES, Product, drop, keep, positions, relabel
 
 ACTIVATE: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
@@ -38,6 +38,28 @@ def compute(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
     return finish(product, total, product.natural, operands)
 
 
+def without_loads(product: Product, operands: Mapping[str, jax.Array]) -> tuple[Product, dict[str, jax.Array]]:
+    """Computes the factors that a kernel would have made as it read. The arrays are one device's."""
+    labels, sizes, arrays = product.labels, product.sizes(operands), dict(operands)
+    for load in product.loads:
+        roles, first = product.roles_of(load.factor), labels[load.factor]
+        order = drop("".join(dict.fromkeys("".join(labels[role] for role in roles))), first) + first
+        dtype = complex_type(load.dtype) if is_complex(arrays[load.factor].dtype) else load.dtype
+        terms = {}
+        for role in roles:
+            x, own = convert(arrays.pop(role), epilogue_type(dtype)), labels.pop(role)
+            shape = sizes | dict(zip(own, x.shape, strict=True))
+            x = lax.transpose(x, positions(own, keep(order, own)))
+            terms[role] = lax.broadcast_in_dim(x, [shape[label] for label in order], positions(order, keep(order, own)))
+        blocks = [terms[role] for role in load.blocks]
+        x = lax.concatenate(blocks, order.index(load.joined)) if load.joined else blocks[0]
+        x = x - terms[load.shift] if load.shift in terms else x
+        x = x * terms[load.weights] if load.weights in terms else x
+        arrays[load.factor], labels[load.factor] = convert(x.conj() if load.conjugate else x, dtype), order
+    inputs = tuple((role, labels[role]) for role in product.labels if role in labels)
+    return product.replace(inputs=inputs, loads=()), arrays
+
+
 def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[str, jax.Array]) -> jax.Array:
     """Applies the epilogue to a finished sum, whose axes are `labels`."""
     result = align(product, total, labels)
@@ -57,7 +79,7 @@ def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[st
 def epilogue_terms(product: Product, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """Those of `operands` that belong to the epilogue, in its type and aligned with the result."""
     dtype = epilogue_type(product.preferred)
-    roles = [role for role in operands if role not in product.factors]
+    roles = [role for role in operands if role in EPILOGUE_ROLES]
     return {role: align(product, convert(operands[role], dtype), product.labels[role]) for role in roles}
 
 

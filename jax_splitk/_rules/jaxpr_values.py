@@ -9,7 +9,8 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jax_splitk._product.history import Operation, Origin
+from jax_splitk._lowering.route import may_fall_back
+from jax_splitk._product.history import Operation, Origin, Step, conversion, outer_product
 from jax_splitk._rules.primitive import product_p
 
 # These need their operands in memory.
@@ -121,6 +122,10 @@ class JaxprValue:
         name, detail = _describe(eqn)
         return Origin(name, () if name == "stored" else tuple(scope.value(x, settled) for x in eqn.invars), detail)
 
+    def step(self) -> Step | None:
+        eqn, _ = self.scope.index.makers.get(self.var, (None, None))
+        return None if eqn is None else _step(eqn, tuple(self.scope.value(x, self.settled) for x in eqn.invars))
+
     def users(self) -> Iterator["JaxprValue | None"]:
         scope = self.scope
         for eqn, position in scope.index.users.get(self.var, ()):
@@ -143,7 +148,7 @@ def _shape(atom: Any) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in getattr(atom.aval, "shape", ()))
 
 
-def _type(var: Var) -> tuple[Any, ...]:
+def _type(var: Any) -> tuple[Any, ...]:
     return _shape(var), getattr(var.aval, "dtype", None)
 
 
@@ -164,6 +169,34 @@ def _crossing(call: JaxprEqn) -> Operation:
 def _has_barrier(eqn: JaxprEqn) -> bool:
     """What a checkpoint computes again is fenced off from its arguments."""
     return bool(eqn.params.get("differentiated")) and eqn.params.get("prevent_cse") is True
+
+
+def _step(eqn: JaxprEqn, inputs: tuple[JaxprValue, ...]) -> Step | None:
+    name, params = eqn.primitive.name, eqn.params
+    dtypes = [_type(x)[1] for x in (*eqn.invars, eqn.outvars[0])]
+    if name == "convert_element_type":
+        return conversion(inputs[0], *dtypes)
+    if len(set(dtypes)) > 1:
+        return None
+    if eqn.primitive is product_p:  # One that sums nothing is lowered to XLA's dot.
+        product = params["product"]
+        if not may_fall_back(product) or product.summed or product.has_epilogue:
+            return None
+        return Step("multiply", inputs, tuple(tuple(map(product.out.index, x)) for x in product.labels.values()))
+    match name:
+        case "mul":
+            return Step("multiply", inputs)
+        case "sub":
+            return Step("subtract", inputs)
+        case "conj":
+            return Step("conjugate", inputs)
+        case "concatenate":
+            return Step("concatenate", inputs, axis=params["dimension"])
+        case "broadcast_in_dim":
+            return Step("broadcast", inputs[:1], (tuple(params["broadcast_dimensions"]),))
+        case "dot_general" if not params["dimension_numbers"][0][0]:
+            return outer_product(inputs, params["dimension_numbers"][1])
+    return None
 
 
 def _describe(eqn: JaxprEqn) -> tuple[Operation, Any]:

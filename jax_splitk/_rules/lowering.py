@@ -18,11 +18,12 @@ from jax_splitk._lowering import custom_call
 from jax_splitk._lowering.route import Call, check_offloaded, may_fall_back, refusal, route
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
+from jax_splitk._product.history import without_unit_axes
 from jax_splitk._product.labels import Product
 from jax_splitk._product.origins import Facts, absorb
 from jax_splitk._rules import sharding
 from jax_splitk._rules.mlir_values import MlirValue
-from jax_splitk._rules.planning import is_offloaded
+from jax_splitk._rules.planning import best_route, is_offloaded
 from jax_splitk._rules.primitive import product_p
 from jax_splitk._rules.scalar_bodies import enclosing_body, in_scalar_body
 
@@ -74,8 +75,7 @@ def _lower_for(
     operands = product.by_role(MlirValue(value, module, explicit=product.sharding is not None) for value in values)
     given: Sequence[Any] = ctx.avals_in
     direct = absorb(product, operands, product.by_role(given), offloaded=offloaded)
-    avals = sharding.local_types(direct.product, direct.avals) if mode == "explicit" else direct.avals
-    call = route(direct.product, avals, platform, direct.facts)
+    direct, avals, call = best_route(direct, platform, explicit=mode == "explicit")
     if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
         return _lower_to_dot(ctx, values, product)
 
@@ -83,7 +83,7 @@ def _lower_for(
         _native.require(platform)
         _check_options(call, avals, module, platform)
     product, facts = direct.product, direct.facts
-    values = [_with_unit_axes(value, direct.avals[role]) for role, value in direct.values.items()]
+    values = [_with_unit_axes(ctx, value, direct.avals[role]) for role, value in direct.values.items()]
     types = list(direct.avals.values())
     local = functools.partial(_on_one_device, platform=platform)
     if mode == "explicit":
@@ -100,20 +100,25 @@ def _lower_for(
     return [lower_with_sharding_in_types(ctx, _inline(ctx, function, values, types)[0], result)]
 
 
-def _with_unit_axes(operand: Any, aval: ShapedArray) -> ir.Value:
+def _with_unit_axes(ctx: mlir.LoweringRuleContext, operand: Any, aval: ShapedArray) -> ir.Value:
     value: ir.Value = operand.value
-    if None in operand.shape or operand.shape == aval.shape:
+    sizes = iter(without_unit_axes(aval.shape))
+    shape = tuple(1 if size == 1 else next(sizes) for size in operand.shape)
+    if shape == aval.shape:
         return value
+    if None in operand.shape:
+        reshape = functools.partial(lax.reshape, new_sizes=aval.shape)
+        return _inline(ctx.replace(avals_out=[aval]), reshape, [value], [ShapedArray(shape, aval.dtype)])[0]
     return stablehlo.reshape(ir.RankedTensorType.get(aval.shape, ir.RankedTensorType(value.type).element_type), value)
 
 
 def _on_one_device(product: Product, operands: Mapping[str, jax.Array], facts: Facts, *, platform: str) -> jax.Array:
     call = route(product, operands, platform, facts)
     if isinstance(call, str):
-        return xla.compute(product, operands)
-    # Where vmap maps only the epilogue, one sum serves every entry.
+        return xla.compute(*xla.without_loads(product, operands))
+    # Where vmap maps only the epilogue, one sum serves every entry. And a complex product's epilogue is XLA's.
     bare = product.bare(epilogue_type(product.preferred))
-    if bare.out != product.out and not product.config.batch_invariant:
+    if (bare.out != product.out and not product.config.batch_invariant) or call.product != product:
         total = _on_one_device(bare, {role: operands[role] for role in bare.labels}, facts, platform=platform)
         return xla.finish(product, total, bare.out, operands)
     constants = {role: value for role, value in facts.constants if role in product.labels}

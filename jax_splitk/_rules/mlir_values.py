@@ -14,8 +14,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.interpreters.mlir import ir
 
-from jax_splitk._product.dtypes import BF16, EIGHT_BIT, F16, F32
-from jax_splitk._product.history import Operation, Origin
+from jax_splitk._product.dtypes import BF16, C64, C128, EIGHT_BIT, F16, F32, F64
+from jax_splitk._product.history import Operation, Origin, Step, conversion, outer_product
 
 # These need their operands in memory.
 _OPAQUE = {"case", "convolution", "custom_call", "if", "optimization_barrier", "while"}
@@ -57,6 +57,31 @@ class MlirValue:
             return Origin("same", (self._at(returned, (*self.scope, op)),))
         name, detail = _describe(op, self.explicit)
         return Origin(name, () if name == "stored" else tuple(self._at(x, self.scope) for x in op.operands), detail)
+
+    def step(self) -> Step | None:
+        op = _maker(self.value)
+        if op is None:
+            return None
+        inputs = tuple(self._at(x, self.scope) for x in op.operands)
+        match _kind(op):
+            case "multiply":
+                return Step("multiply", inputs)
+            case "subtract":
+                return Step("subtract", inputs)
+            case "concatenate":
+                return Step("concatenate", inputs, axis=ir.IntegerAttr(op.attributes["dimension"]).value)
+            case "broadcast_in_dim" | "dynamic_broadcast_in_dim":
+                axes = tuple(ir.DenseI64ArrayAttr(op.attributes["broadcast_dimensions"]))
+                return Step("broadcast", inputs[:1], (axes,))
+            case "convert":
+                return conversion(inputs[0], _dtype(op.operands[0]), _dtype(op.result))
+            case "complex" if (conjugated := _conjugated(op)) is not None:
+                return Step("conjugate", (self._at(conjugated, self.scope),))
+            case "dot_general" if len({_dtype(x) for x in (*op.operands, op.result)}) == 1:
+                numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+                if not numbers.lhs_contracting_dimensions:
+                    return outer_product(inputs, (numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions))
+        return None
 
     def users(self) -> Iterator["MlirValue | None"]:
         for use in self.value.uses:
@@ -146,6 +171,29 @@ def _shape(value: ir.Value) -> tuple[int | None, ...]:
     return tuple(None if size < 0 else size for size in shape)
 
 
+def _dtype(value: ir.Value) -> Any:
+    """None if no kernel reads it."""
+    element = ir.RankedTensorType(value.type).element_type
+    return next((t for t in (*EIGHT_BIT, F16, BF16, F32, F64, C64, C128) if mlir.dtype_to_ir_type(t) == element), None)
+
+
+def _maker(value: ir.Value) -> ir.Operation | None:
+    return value.owner.operation if isinstance(value, ir.OpResult) else None
+
+
+def _conjugated(op: ir.Operation) -> ir.Value | None:
+    """JAX writes the conjugate of `x` as `complex(real(x), -imag(x))`."""
+
+    def under(value: ir.Value | None, kind: str) -> ir.Value | None:
+        maker = None if value is None else _maker(value)
+        if maker is not None and _kind(maker) == "sharding_constraint":  # On an explicit mesh one follows each.
+            return under(maker.operands[0], kind)
+        return maker.operands[0] if maker is not None and _kind(maker) == kind else None
+
+    real, imaginary = under(op.operands[0], "real"), under(under(op.operands[1], "negate"), "imag")
+    return real if real is not None and imaginary is not None and real == imaginary else None
+
+
 def _kind(op: ir.Operation) -> str:
     """Its name without the dialect."""
     name = op.name.partition(".")[2]
@@ -178,10 +226,7 @@ def _describe(op: ir.Operation, explicit: bool) -> tuple[Operation, Any]:
         case "convert":
             if op.operands[0].type == op.result.type:  # Only the weak type changes.
                 return "same", None
-            element = ir.RankedTensorType(op.operands[0].type).element_type
-            return "convert", next(
-                (t for t in (*EIGHT_BIT, F16, BF16, F32) if mlir.dtype_to_ir_type(t) == element), None
-            )
+            return "convert", _dtype(op.operands[0])
         case "broadcast_in_dim":
             axes, sizes = integers("broadcast_dimensions"), [_shape(x) for x in (op.operands[0], op.result)]
             adds_nothing = math.prod(filter(None, sizes[0])) == math.prod(filter(None, sizes[1]))
@@ -189,7 +234,9 @@ def _describe(op: ir.Operation, explicit: bool) -> tuple[Operation, Any]:
         case "slice":
             return "slice" if set(integers("strides")) <= {1} else "move", None
         case "constant":
-            attribute = op.attributes["value"]
+            # MLIR's bindings raise on a complex attribute.
+            is_complex = isinstance(ir.RankedTensorType(op.result.type).element_type, ir.ComplexType)
+            attribute = None if is_complex else op.attributes["value"]
             if isinstance(attribute, ir.DenseFPElementsAttr) and attribute.is_splat:
                 return "constant", ir.FloatAttr(attribute.get_splat_value()).value
             return "constant", None

@@ -9,9 +9,10 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax_splitk import _native, _planner
 from jax_splitk._config import demands
 from jax_splitk._lowering import custom_call
-from jax_splitk._lowering.route import check_offloaded, refusal, route
+from jax_splitk._lowering.route import Call, check_offloaded, refusal, route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._product.origins import absorb
+from jax_splitk._product.loads import with_loads
+from jax_splitk._product.origins import Absorbed, absorb
 from jax_splitk._rules import sharding
 from jax_splitk._rules.jaxpr_values import Scope
 
@@ -60,6 +61,16 @@ def is_offloaded(context: Any) -> bool:
     return "device_host" in getattr(context, "configs", ())  # Newer JAX keeps it in a tuple of settings.
 
 
+def best_route(direct: Absorbed, platform: str, *, explicit: bool) -> tuple[Absorbed, dict[str, Any], Call | str]:
+    """The product with its loads if a kernel takes that, or else without. Also one device's types, and the route."""
+    for choice in filter(None, (with_loads(direct, platform), direct)):
+        avals = sharding.local_types(choice.product, choice.avals) if explicit else choice.avals
+        call = route(choice.product, avals, platform, choice.facts)
+        if not isinstance(call, str):
+            break
+    return choice, avals, call
+
+
 def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None) -> Plan:
     """Takes the same steps as lowering does."""
     product = eqn.params["product"]
@@ -68,11 +79,10 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
         if not all(isinstance(size, int) for size in aval.shape):
             raise TypeError(f"a plan needs concrete sizes, but {role} has shape {aval.shape}")
     direct = absorb(product, product.by_role(map(makers.value, eqn.invars)), avals, offloaded=is_offloaded(eqn.ctx))
-    avals = direct.avals if product.sharding is None else sharding.local_types(direct.product, direct.avals)
     platform, description = _describe(device)
     if direct.facts.offloaded:
         check_offloaded(product, platform)
-    call = route(direct.product, avals, platform, direct.facts)
+    _, avals, call = best_route(direct, platform, explicit=product.sharding is not None)
     if isinstance(call, str):
         return Plan(reason=call)
     if call.empty:
@@ -90,6 +100,8 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
         reason = f"Config({demands(product.config)}) asks for it"
     else:
         reason = f"K = {layout.k} is long for an output of {layout.m} x {layout.n}"
+    if steps := _steps_taken_in(call):
+        reason += f", and the kernel takes in {steps}"
     return Plan(
         kernel=native.kernel,
         tile=(native.tile_cols, native.tile_rows) if native.swap else (native.tile_rows, native.tile_cols),
@@ -99,6 +111,17 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
         workspace_bytes=native.workspace_bytes,
         reason=reason,
     )
+
+
+def _steps_taken_in(call: Call) -> str:
+    product = call.product
+    steps = {
+        "column blocks": product.joined,
+        "a shift": any(load.shift in product.labels for load in product.loads),
+        "weights": any(load.weights in product.labels for load in product.loads),
+        "a conjugate": any(load.conjugate for load in product.loads),
+    }
+    return ", ".join(name for name, present in steps.items() if present) or ("a cast" if product.loads else "")
 
 
 def _describe(device: jax.Device | str | None) -> tuple[str, _planner.Device | None]:

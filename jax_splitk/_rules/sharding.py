@@ -6,6 +6,7 @@ shardings are in the types and `shard_map` does the work. On an automatic one XL
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -98,13 +99,15 @@ def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callabl
     def names(labels: str) -> list[str]:
         return [f"axis{ord(label)}" for label in labels]
 
-    def rule(labels: str) -> str:
-        return " ".join(names(labels))
+    def rule(index: int, labels: str) -> str:
+        """Blocks differ in width, so each array has a name of its own for that axis."""
+        suffixes = [f"of{index}" if label in product.joined else "" for label in labels]
+        return " ".join(map(str.__add__, names(labels), suffixes))
 
     partitioned = custom_partitioning(lambda *arrays: local(product, product.by_role(arrays), facts))
     partitioned.def_partition(
         partition,
-        sharding_rule=", ".join(map(rule, product.labels.values())) + " -> " + rule(product.out),
+        sharding_rule=", ".join(map(rule, itertools.count(1), product.labels.values())) + " -> " + rule(0, product.out),
         reduction_factors=tuple(names(keep(product.labels["a"], product.summed))),  # Must be in order of appearance.
     )
 
@@ -142,8 +145,8 @@ def _choose_split(product: Product, avals: Mapping[str, Any], result: NamedShard
     for role, entries in zip(factors, held, strict=True):
         if nominal_size(avals[role].shape) > nominal_size(product.shape(avals)):
             wishes += [wish for wish in entries.items() if wish[0] in product.out or not product.config.batch_invariant]
-    # The slices of `partials` are defined on the whole of K.
-    whole = product.summed + SLICE if product.kind == "partials" else ""
+    # The slices of `partials` are defined on the whole of K, and blocks lie side by side on one device.
+    whole = product.summed + SLICE if product.kind == "partials" else product.joined
 
     split: Split = {}
     for label, entry in wishes:
@@ -158,11 +161,11 @@ def _per_device(
     local: Local, product: Product, facts: Facts, avals: Mapping[str, Any], split: Split
 ) -> Callable[..., jax.Array]:
     product = product.replace(sharding=None)
-    if facts.same and _spec(split, product.labels["a"]) != _spec(split, product.labels["b"]):
+    if facts.same and any(_spec(split, product.labels[a]) != _spec(split, product.labels[b]) for a, b in product.twins):
         facts = dataclasses.replace(facts, same=False)
     summed_axes = tuple(axis for label in product.summed for axis in split.get(label, ()))
     sizes = product.sizes(avals)
-    accumulator = kernel_types(product, avals, None).accumulator
+    accumulator = kernel_types(product, avals, None).total
 
     def per_device(*arrays: jax.Array) -> jax.Array:
         # On an automatic mesh this is traced while XLA compiles, outside the lowering rule.
@@ -173,8 +176,12 @@ def _per_device(
         if not summed_axes:
             return local(product, operands, facts)
         bare = product.bare(accumulator).replace(preferred=accumulator)
-        factors = {role: _zero_padding(operands[role], product, role, split, sizes) for role in product.factors}
-        return xla.finish(product, lax.psum(local(bare, factors, facts), summed_axes), bare.out, operands)
+        factors, known = {role: operands[role] for role in bare.labels}, facts
+        if bare.loads and any(sizes[label] % lax.axis_size(split[label]) for label in keep(bare.summed, split)):
+            # A shift or a weight would undo the zeros of the padding.
+            (bare, factors), known = xla.without_loads(bare, factors), dataclasses.replace(facts, same=False)
+        factors |= {role: _zero_padding(factors[role], bare, role, split, sizes) for role in product.factors}
+        return xla.finish(product, lax.psum(local(bare, factors, known), summed_axes), bare.out, operands)
 
     return per_device
 

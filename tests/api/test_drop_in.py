@@ -209,7 +209,7 @@ def test_a_wide_result_is_summed_wide():
 
 
 def test_types_without_a_kernel_go_to_xla():
-    for dtype in (np.complex64, I32):
+    for dtype in (np.int16, I32):
         a, b = integers(2, LONG, dtype=dtype), integers(LONG, 3, dtype=dtype)
         for function in (sk.matmul, sk.gemm):
             assert_close(reference(function, a, b), a @ b, 0)

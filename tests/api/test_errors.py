@@ -12,7 +12,7 @@ import jax_splitk as sk
 from jax_splitk import _native
 
 A, B, P = np.ones((5, 2000), "f"), np.ones((2000, 7), "f"), np.ones((3, 5, 7), "f")
-COMPLEX = A.astype(np.complex64)
+INT16 = A.astype(np.int16)
 
 BAD = [
     (ValueError, "slices .* 0", lambda: sk.Config(slices=0)),
@@ -46,15 +46,15 @@ BAD = [
     (ValueError, "activation .*relu", lambda: sk.reduce(P, activation=jax.nn.relu)),
     (ValueError, "fastish", lambda: sk.gemm(A, B, precision="fastish")),
     (ValueError, r"partials .* \(5, 7\)", lambda: sk.reduce(P[0])),
-    (TypeError, "partials .* complex64", lambda: sk.reduce(P.astype(np.complex64))),
-    (ValueError, "fallback=False.*complex64", lambda: sk.matmul(COMPLEX, B, config=KERNELS)),
-    (ValueError, "slices=2.*complex64", lambda: sk.gemm(COMPLEX, B, config=sk.Config(slices=2))),
+    (TypeError, "partials .* int16", lambda: sk.reduce(P.astype(np.int16))),
+    (ValueError, "fallback=False.*int16", lambda: sk.matmul(INT16, B, config=KERNELS)),
+    (ValueError, "slices=2.*int16", lambda: sk.gemm(INT16, B, config=sk.Config(slices=2))),
     (
         ValueError,
-        "batch_invariant=True.*complex64",
-        lambda: sk.gemm(COMPLEX, B, config=sk.Config(batch_invariant=True)),
+        "batch_invariant=True.*int16",
+        lambda: sk.gemm(INT16, B, config=sk.Config(batch_invariant=True)),
     ),
-    (ValueError, "partials.*complex64", lambda: sk.partials(COMPLEX, B, slices=2)),
+    (ValueError, "partials.*int16", lambda: sk.partials(INT16, B, slices=2)),
     (ValueError, "BF16_BF16_F32_X3", lambda: sk.matmul(A, B, precision="BF16_BF16_F32_X3", config=KERNELS)),
     (ValueError, "17.* at most 16", lambda: sk.gemm(A, B, config=sk.Config(slices=17, reduction="cluster"))),
     (ValueError, "65536.*65535", lambda: sk.partials(A, B, slices=65536)),

@@ -12,7 +12,7 @@ import pytest
 
 from jax_splitk import _native, _planner
 
-TARGETS = {f"jax_splitk_{kind}_v1" for kind in ("gemm", "partials", "reduce")}
+TARGETS = {f"jax_splitk_{kind}_v1" for kind in ("gemm", "partials", "reduce")} | {"jax_splitk_gemm_v2"}
 
 
 def cuda_module(driver):

@@ -287,7 +287,7 @@ UNREACHED = {
     "ragged_dot": lambda x, w: lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([1, 3])),
     "pallas_call": in_pallas,
     "by_hand": in_a_lowering_rule,
-    "complex64": lambda x, w: (1j * x) @ w,
+    "int16": lambda x, w: x.astype(jnp.int16) @ w.astype(jnp.int16),
     "reduce": lambda x, w: lax.reduce(x, 1.0, times, (0,)),
     "reduce_window": lambda x, w: lax.reduce_window(x, 1.0, jax.jit(times), (2, 2), (1, 1), "VALID"),
     "scatter": lambda x, w: x.at[jnp.array([1, 2])].apply(lambda p: times(p, p)),

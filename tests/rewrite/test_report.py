@@ -23,7 +23,7 @@ def test_report():
         gram = x.T @ x
         return jax.jit(lambda: x @ w)(), gram, z @ z, sk.gemm(w, w, config=KERNELS)
 
-    report = sk.report(function)(spec(LONG, 8), np.ones((8, 8), F32), spec(2, 2, dtype=np.complex64))
+    report = sk.report(function)(spec(LONG, 8), np.ones((8, 8), F32), spec(2, 2, dtype=np.int16))
     assert [entry.plan.kernel != "xla" for entry in report] == [True, False, False, True]
     first = function.__code__.co_firstlineno
     for entry, line in zip(report, (1, 2, 2, 2), strict=True):
@@ -31,7 +31,7 @@ def test_report():
     assert report[0].product == f"f32[8,{LONG}] x f32[{LONG},8] -> f32[8,8]"
     x = spec(LONG, 8)
     assert report[0].plan == sk.plan(x, x, trans_a=True)
-    for entry, word in zip(report, ("long", "K = 8", "complex64", "fallback=False"), strict=True):
+    for entry, word in zip(report, ("long", "K = 8", "int16", "fallback=False"), strict=True):
         assert word in entry.reason
         assert entry.reason in str(report)
     assert str(report).endswith("2 of 4 dots run on jax_splitk's kernels")

@@ -165,8 +165,8 @@ def test_the_original_is_untouched():
 
 
 def test_a_demand_that_cannot_be_met_raises_inside_jit_too():
-    with pytest.raises(ValueError, match="complex64"):
-        jax.eval_shape(rewrite(NESTED["jit"]), X.astype(np.complex64), W)
+    with pytest.raises(ValueError, match="int16"):
+        jax.eval_shape(rewrite(NESTED["jit"]), X.astype(np.int16), W.astype(np.int16))
 
 
 def test_equinox():

@@ -3,9 +3,9 @@
 #include <atomic>
 
 #include "ffi/call/overlap.h"
-#include "ffi/call/xla_call.h"
 #include "ffi/cuda/host/launch.h"
 #include "ffi/cuda/host/runtime.h"
+#include "ffi/layout/loads.h"
 #include "ffi/layout/reject.h"
 #include "ffi/planner/memo.h"
 
@@ -27,19 +27,19 @@ void* TakeRoom(Workspace& workspace, int64_t bytes) {
 
 std::atomic<int64_t> handled_calls = 0;
 
-template <Kind kKind>
+template <Target kTarget>
 ffi::Error Handle(cudaStream_t stream, XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   handled_calls.fetch_add(1, std::memory_order_relaxed);
   return Guarded([&] {
-    const XlaCall decoded = Decode(kKind, args, rets, attrs);
+    const XlaCall decoded = Decode(kTarget, args, rets, attrs);
     Enqueue(decoded.call, std::nullopt, decoded.workspace, stream);
   });
 }
 
-template <Kind kKind>
+template <Target kTarget>
 XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
   static const auto* handler = BindCall(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>())
-                                   .To(Handle<kKind>, {ffi::Traits::kCmdBufferCompatible})
+                                   .To(Handle<kTarget>, {ffi::Traits::kCmdBufferCompatible})
                                    .release();
   return handler->Call(frame);
 }
@@ -48,6 +48,7 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 
 void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream) {
   Problem problem = Describe(call);
+  CheckLoads(problem, /*gpu=*/true);
   if (problem.empty()) return;
   workspace = UsableWorkspace(call, workspace);
   const Array& out = *call.arrays[kOut];
@@ -64,9 +65,10 @@ void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace worksp
 
 int64_t HandledCalls() { return handled_calls; }
 
-XLA_FFI_Handler* CudaHandlerOf(Kind kind) {
-  if (kind == Kind::kGemm) return Entry<Kind::kGemm>;
-  return kind == Kind::kPartials ? Entry<Kind::kPartials> : Entry<Kind::kReduce>;
+XLA_FFI_Handler* CudaHandlerOf(Target target) {
+  constexpr XLA_FFI_Handler* kEntries[] = {Entry<Target::kGemmV1>, Entry<Target::kPartialsV1>, Entry<Target::kReduceV1>,
+                                           Entry<Target::kGemmV2>};
+  return kEntries[static_cast<int>(target)];
 }
 
 }  // namespace splitk

@@ -5,13 +5,12 @@
 
 #include <optional>
 
-#include "ffi/call/call.h"
+#include "ffi/call/xla_call.h"
 #include "ffi/layout/plan.h"
-#include "xla/ffi/api/c_api.h"
 
 namespace splitk {
 
-XLA_FFI_Handler* CudaHandlerOf(Kind kind);
+XLA_FFI_Handler* CudaHandlerOf(Target target);
 
 // How often XLA has called a handler. The replay of a CUDA graph calls none.
 int64_t HandledCalls();

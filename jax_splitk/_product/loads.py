@@ -1,0 +1,299 @@
+"""Finds the work on an operand that a kernel can do as it loads a tile: blocks, a shift, weights, a cast, a conjugate.
+
+This is the only place that knows these patterns, and it has one rule for each. It runs when a product is lowered or
+planned, so a back end that takes nothing in sees the program as it was written, and derivatives and `vmap` never meet a
+load. `gram` is plain JAX around a product, and gets its loads here too.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_splitk import _planner
+from jax_splitk._product.dtypes import (
+    BF16,
+    F16,
+    F32,
+    NoKernel,
+    holds,
+    is_complex,
+    is_float,
+    kernel_types,
+    names_algorithm,
+    real_type,
+)
+from jax_splitk._product.history import Making, Step, Value, is_needed_in_memory, making_of
+from jax_splitk._product.labels import Load, drop, keep, relabel
+from jax_splitk._product.origins import Absorbed, Source, trail_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """One factor, as `(concatenate(blocks) - shift) * weights`, with a cast or a conjugation around it."""
+
+    blocks: tuple[Source, ...]
+    joined: str = ""
+    widths: tuple[int, ...] = ()
+    shift: Source | None = None
+    weights: Source | None = None
+    conjugate: bool = False
+    rounds: bool = False
+
+    @property
+    def data(self) -> tuple[Value | None, ...]:
+        """Equal for two factors that differ at most in their weights and conjugation."""
+        return *(x.value for x in self.blocks), self.shift.value if self.shift else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """A search back from a factor.
+
+    Attributes:
+        scope: The product's function. A kernel can be handed only its values.
+        summed: The summed labels. Like all labels here, they leave out the axes of size 1.
+        columns: The labels that can still be the factor's M or N.
+        dtype: What the factor is multiplied as.
+        converts: Whether the kernel reads other types too.
+        rules: The names of those that may still apply. A kernel does its steps in one order.
+    """
+
+    scope: object
+    summed: str
+    columns: str
+    dtype: np.dtype
+    converts: bool
+    rules: frozenset[str]
+
+    def read(self, source: Source) -> _Reading | None:
+        """None if the value is made in another function, in a way that no rule can follow."""
+        last = self._whole(source)[-1]
+        step = last.value.step()
+        if step and step.name in self.rules and _is_computable(last.dtype) and not is_needed_in_memory(last.value):
+            rest = dataclasses.replace(self, rules=self.rules - {step.name, "round"})
+            if reading := _RULES[step.name](rest, last, step):
+                return reading
+        block = self.block(source)
+        return _Reading((block,)) if block else None
+
+    def only(self, *rules: str) -> "_Search":
+        return dataclasses.replace(self, rules=self.rules & set(rules))
+
+    def block(self, source: Source) -> Source | None:
+        return self._reachable(self._whole(source))
+
+    def smallest(self, source: Source) -> Source | None:
+        return self._reachable(_unbroadcast(source, trail_of))
+
+    def real(self, source: Source) -> Source | None:
+        """The smallest real array that stands for `source`."""
+        last = _unbroadcast(source, trail_of)[-1]
+        if not is_complex(last.dtype):
+            return self.smallest(source)
+        step = last.value.step()
+        return self.smallest(_input(last, step, 0)) if step and step.name == "complex" else None
+
+    def _whole(self, source: Source) -> list[Source]:
+        """The arrays that hold all of K, and the columns, of `source`, latest first."""
+        needed = keep(source.labels, self.summed) + keep(source.labels, self.columns)[-1:]
+        return [x for x in _unbroadcast(source, self._trail) if not drop(needed, x.labels)]
+
+    def _trail(self, source: Source) -> list[Source]:
+        return [x for x in trail_of(source) if self.converts or x.dtype == source.dtype]
+
+    def _reachable(self, sources: list[Source]) -> Source | None:
+        return next((x for x in reversed(sources) if x.value.scope == self.scope), None)
+
+
+def _weights(search: _Search, source: Source, step: Step) -> _Reading | None:
+    """`x * w`, where `w` is real and the same for every column. If either could be `x`, it has the later axis."""
+    x, w = _input(source, step, 0), _input(source, step, 1)
+    held = {side: _unbroadcast(side, trail_of)[-1].labels for side in (x, w)}
+    column = next((c for c in reversed(keep(source.labels, search.columns)) if (c in held[x]) != (c in held[w])), None)
+    if column is None:
+        return None
+    x, w = (x, w) if column in held[x] else (w, x)
+    weights = search.real(w)
+    if weights is None or column in weights.labels:
+        return None
+    reading = dataclasses.replace(search, columns=drop(search.columns, weights.labels)).read(x)
+    return reading and dataclasses.replace(reading, weights=weights)
+
+
+def _shift(search: _Search, source: Source, step: Step) -> _Reading | None:
+    """`x - s`, where `s` is the same all along K."""
+    shift = search.smallest(_input(source, step, 1))
+    if shift is None or keep(shift.labels, search.summed):
+        return None
+    reading = search.only("concatenate").read(_input(source, step, 0))
+    return reading and dataclasses.replace(reading, shift=shift)
+
+
+def _blocks(search: _Search, source: Source, step: Step) -> _Reading | None:
+    """Arrays side by side."""
+    joined = _labels_by_axis(source)[step.axis]
+    widths = tuple(x.shape[step.axis] or 0 for x in step.inputs)
+    if not joined or joined not in search.columns or 0 in widths or len(widths) > _planner.MAX_BLOCKS:
+        return None
+    search = dataclasses.replace(search, columns=joined)
+    blocks = tuple(filter(None, (search.block(_input(source, step, i)) for i in range(len(widths)))))
+    return _Reading(blocks, joined, widths) if len(blocks) == len(widths) else None
+
+
+def _cast(search: _Search, source: Source, step: Step) -> _Reading | None:
+    """From f32 to 16 bits. An array that is computed is better written after the cast, at half the size."""
+    reading = search.read(_input(source, step, 0)) if source.dtype == search.dtype else None
+    if reading is None or not all(map(_is_given, reading.blocks)):
+        return None
+    return dataclasses.replace(reading, rounds=True)
+
+
+def _conjugate(search: _Search, source: Source, step: Step) -> _Reading | None:
+    reading = search.read(_input(source, step, 0))
+    return reading and dataclasses.replace(reading, conjugate=True)
+
+
+def _real(search: _Search, source: Source, step: Step) -> _Reading | None:
+    """A real array that was made complex only to match the other factor."""
+    return search.read(_input(source, step, 0))
+
+
+_RULES: dict[str, Callable[[_Search, Source, Step], _Reading | None]] = {
+    "multiply": _weights,
+    "subtract": _shift,
+    "concatenate": _blocks,
+    "round": _cast,
+    "conjugate": _conjugate,
+    "complex": _real,
+}
+# The step of ffi/layout/loads.h that each rule needs.
+_NEEDS = {
+    "multiply": "weights",
+    "subtract": "shift",
+    "concatenate": "blocks",
+    "round": "convert",
+    "conjugate": "complex",
+    "complex": "complex",
+}
+
+
+def takes_in(platform: str | None, step: str, dtype: np.dtype) -> bool:
+    return platform in ("cpu", "cuda") and _planner.takes_in(platform == "cuda", step, dtype.name)
+
+
+def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
+    """An equal product with all the loads that `platform` takes in, or None if there are none."""
+    product = direct.product
+    # Only a jit shows how an operand is made, so in invariant mode that must not decide what is rounded where.
+    if product.kind != "gemm" or product.config.batch_invariant or names_algorithm(product):
+        return None
+    try:
+        dtypes = dict(zip("ab", kernel_types(product, direct.avals, platform).factors, strict=True))
+    except NoKernel:
+        return None
+    given = {role: _given(direct, role) for role in "ab"}
+    found = {role: _read(direct, role, dtypes[role], platform) for role in "ab"}
+    if not any(found.values()):
+        return None
+
+    a, b = (found[role] or _Reading((given[role],)) for role in "ab")
+    wide = max(dtypes.values(), key=lambda dtype: dtype.itemsize)
+    if a.data == b.data and not (a.rounds or b.rounds) and takes_in(platform, "convert", wide) and wide == F32:
+        dtypes = dict.fromkeys("ab", wide)  # The result is symmetric only if both are multiplied as one type.
+    loaded = direct
+    for role, reading in (("a", a), ("b", b)):
+        if found[role] or real_type(given[role].dtype) != dtypes[role]:
+            loaded = _with_load(loaded, role, reading, dtypes[role])
+    return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=a.data == b.data))
+
+
+def _given(direct: Absorbed, role: str) -> Source:
+    aval = direct.avals[role]
+    labels = "".join(label for label, size in zip(direct.product.labels[role], aval.shape, strict=True) if size != 1)
+    return Source(direct.values[role], labels, aval.dtype)
+
+
+def _read(direct: Absorbed, role: str, dtype: np.dtype, platform: str) -> _Reading | None:
+    """None if the factor is best read as it is."""
+    product, given = direct.product, _given(direct, role)
+    rules = frozenset(rule for rule, step in _NEEDS.items() if takes_in(platform, step, dtype))
+    converts = "round" in rules
+    if not rules or not (converts or real_type(given.dtype) == dtype):
+        return None
+    summed = keep(given.labels, product.summed)
+    columns = drop(given.labels, product.labels["b" if role == "a" else "a"])
+    reading = _Search(given.value.scope, summed, columns, dtype, converts, rules).read(given)
+    if reading is None:
+        return None
+    held = "".join(x.labels for x in (*reading.blocks, reading.shift, reading.weights) if x) + reading.joined
+    if drop(given.labels, held) or any(drop(summed, x.labels) for x in reading.blocks):
+        return None  # An axis is only broadcast.
+    (first, *_), plain = reading.blocks, _Reading(reading.blocks[:1])
+    return None if reading == plain and first.dtype == given.dtype and real_type(first.dtype) == dtype else reading
+
+
+def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype) -> Absorbed:
+    product, aval = absorbed.product, absorbed.avals[role]
+    load = Load(role, dtype, reading.joined, reading.widths, reading.conjugate)
+    original, sizes = product.labels[role], product.sizes(absorbed.avals)
+    units = "".join(label for label in original if sizes[label] == 1)
+    labels, values, avals = product.labels, dict(absorbed.values), dict(absorbed.avals)
+
+    def add(name: str, source: Source, order: str, own_sizes: Mapping[str, Any]) -> None:
+        sharding = relabel(aval.sharding, original, order.replace(load.joined, "?") if load.joined else order)
+        avals[name] = aval.update(shape=tuple(map(own_sizes.get, order)), dtype=source.dtype, sharding=sharding)
+        values[name], labels[name] = source.value, order
+
+    for name, block, width in zip(load.blocks, reading.blocks, load.widths or (0,), strict=True):
+        add(name, block, units + block.labels + drop(load.joined, block.labels), sizes | {load.joined: width})
+    for name, source in ((load.shift, reading.shift), (load.weights, reading.weights)):
+        if source:
+            add(name, source, source.labels, sizes)
+
+    # What the blocks take is no more than the factor took, which was computed from them.
+    other = absorbed.values["b" if role == "a" else "a"]
+    makings = {name: making for name, making in absorbed.facts.makings if name != role}
+    if any(making_of(block.value, other) for block in reading.blocks):
+        makings[role] = dict(absorbed.facts.makings).get(role, Making.STORED) | Making.COMPUTED
+    return Absorbed(
+        product.replace(inputs=tuple(labels.items()), loads=(*product.loads, load)),
+        values,
+        avals,
+        dataclasses.replace(absorbed.facts, makings=tuple(makings.items())),
+    )
+
+
+def _labels_by_axis(source: Source) -> list[str]:
+    """Empty for an axis of size 1."""
+    labels = iter(source.labels)
+    return ["" if size == 1 else next(labels) for size in source.value.shape]
+
+
+def _input(source: Source, step: Step, index: int) -> Source:
+    value, labels = step.inputs[index], _labels_by_axis(source)
+    axes = step.axes[index] if step.axes else range(len(value.shape))
+    held = "".join(labels[axis] for axis, size in zip(axes, value.shape, strict=True) if size != 1)
+    return Source(value, held, source.dtype if step.dtype is None else step.dtype)
+
+
+def _unbroadcast(source: Source, trail: Callable[[Source], list[Source]]) -> list[Source]:
+    """The arrays that `source` repeats, latest first. Few programs broadcast more than this many times in a row."""
+    sources = trail(source)
+    for _ in range(8):
+        step = sources[-1].value.step()
+        if step is None or step.name != "broadcast":
+            break
+        sources += trail(_input(sources[-1], step, 0))
+    return sources
+
+
+def _is_computable(dtype: np.dtype) -> bool:
+    """Whether a kernel's arithmetic stands for this type's. Integers wrap, and fp8 is rounded coarsely on purpose."""
+    return is_complex(dtype) or (is_float(dtype) and dtype.itemsize > 1)
+
+
+def _is_given(block: Source) -> bool:
+    """Whether an array is in memory whatever the product does, or else is no wider than the cast would make it."""
+    return block.value.origin().name in ("argument", "stored") or holds(F16, block.dtype) or holds(BF16, block.dtype)
