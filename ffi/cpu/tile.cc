@@ -58,6 +58,25 @@ inline Doubles MultiplyAdd(Doubles x, Doubles y, Doubles sum) { return _mm256_fm
 }  // namespace avx2
 #if defined(__clang__)
 #pragma clang attribute pop
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512vl,fma"))), apply_to = function)
+#else
+#pragma GCC pop_options
+#pragma GCC push_options
+#pragma GCC target("avx512f,avx512bw,avx512vl,fma")
+#endif
+namespace avx512 {
+
+using Floats = float __attribute__((vector_size(64)));
+using Doubles = double __attribute__((vector_size(64)));
+
+inline Floats MultiplyAdd(Floats x, Floats y, Floats sum) { return _mm512_fmadd_ps(x, y, sum); }
+inline Doubles MultiplyAdd(Doubles x, Doubles y, Doubles sum) { return _mm512_fmadd_pd(x, y, sum); }
+
+#include "ffi/cpu/kernel.h"
+
+}  // namespace avx512
+#if defined(__clang__)
+#pragma clang attribute pop
 #else
 #pragma GCC pop_options
 #endif
@@ -69,7 +88,10 @@ template <class Acc>
 void Accumulate(const Tile& tile, Acc* sums) {
 #if defined(__x86_64__)
   if (tile.variant == kBestInstructions && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return avx2::Kernel<Acc>::Run(tile, sums);
+    // Both give the same bits. A narrow tile would leave the longer vectors mostly empty.
+    const bool wide = tile.cols * sizeof(Acc) >= 4 * 64;
+    const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    return wide && has_avx512 ? avx512::Kernel<Acc>::Run(tile, sums) : avx2::Kernel<Acc>::Run(tile, sums);
   }
 #endif
   baseline::Kernel<Acc>::Run(tile, sums);

@@ -19,7 +19,7 @@ struct Tile {
 };
 
 // A row of sums is padded to whole vectors.
-constexpr int SumsPitch(int cols) { return RoundUp(cols, 8); }
+constexpr int SumsPitch(int cols) { return RoundUp(cols, cols > 8 ? 16 : 8); }
 
 // Adds the tile's products to sums[row * SumsPitch(cols) + col], and leaves junk in the sums that are not wanted.
 // Acc is float, double or int32_t.

@@ -41,6 +41,7 @@ def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, 
     for role, dtype in _operand_types(call, operands, constants).items():
         x = _arrange(lax.convert_element_type(operands[role], dtype), product.labels[role], views[role], sizes)
         arrays[role] = complex_parts.split(x, *_doubled_axes(call, role)) if _is_split(call, role, x) else x
+    arrays |= {load.weights: lax.reciprocal(arrays[load.weights]) for load in product.loads if load.divides}
     if call.symmetric:
         arrays |= {b: arrays[a] for a, b in product.twins}
     results = [jax.ShapeDtypeStruct(_real_shape(call, "out"), call.types.for_result(product))]

@@ -19,6 +19,7 @@ def fallback_reason(
     highest: bool,
     symmetric: bool,
     reads: float,
+    spares_a_copy: bool,
 ) -> str | None:
     """Why XLA should run a product that a kernel could run, or None if the kernel should.
 
@@ -32,23 +33,26 @@ def fallback_reason(
         symmetric: Whether both operands are one array.
         reads: How often the kernels would read the average element. It is over 1 when an operand is shared along a
             batch axis that does not fold into M or N.
+        spares_a_copy: Whether the kernel takes in a load, or the transpose of the left operand.
     """
     if "strided" in layouts:
         return "a batch axis is innermost, so the kernels would read with a stride"
     if reads > 3:
         return "the kernels would read a shared operand again for each batch entry"
     if platform == "cpu":
-        return _cpu_reason(m, n, k, layouts, symmetric)
+        return _cpu_reason(m, n, k, layouts, symmetric, spares_a_copy)
     return _gpu_reason(batch, m, n, k, types, layouts, highest)
 
 
-def _cpu_reason(m: int, n: int, k: int, layouts: tuple[str, ...], symmetric: bool) -> str | None:
+def _cpu_reason(m: int, n: int, k: int, layouts: tuple[str, ...], symmetric: bool, spares_a_copy: bool) -> str | None:
     if k < 4096:
         return f"K = {k} is too short to split"
     if max(m, n) > 256:
         return f"an output of {m} x {n} keeps every core busy"
     if min(m, n) >= 2 and (layouts == ("outer", "outer") or (symmetric and m >= 8)):
         return None
+    if spares_a_copy and min(m, n) == 1 and "outer" in layouts and "copied" not in layouts:
+        return None  # XLA would write the matrix out before it multiplied the vector.
     return "XLA's dot is as fast on a CPU unless K is outermost in both operands, or they are one array"
 
 

@@ -197,6 +197,8 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
     reads = read / sum(sizes) if all(isinstance(size, int) and size > 0 for size in (read, *sizes)) else 1.0
     makings, arrays = _makings(call, operands, facts), 1 if facts.same else 2
 
+    spares_a_copy = bool(product.load("a" if layout.n == 1 else "b")) or (facts.transposed and layout.n == 1)
+
     def known(size: Size, guess: int) -> int:
         return size if isinstance(size, int) else guess
 
@@ -216,6 +218,7 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
             highest=types.highest,
             symmetric=call.symmetric,
             reads=reads,
+            spares_a_copy=spares_a_copy,
         ) or copies.copy_reason(platform=platform, batch=batch, m=m, n=n, k=k, factors=factors[:arrays])
 
     # A symbolic size is never the reason: it gets values that favour the kernels.

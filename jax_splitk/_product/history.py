@@ -55,7 +55,7 @@ class Step:
         dtype: Of the inputs, if it is not the result's.
     """
 
-    name: Literal["multiply", "subtract", "concatenate", "broadcast", "conjugate", "round", "complex"]
+    name: Literal["multiply", "divide", "subtract", "concatenate", "broadcast", "conjugate", "round", "complex"]
     inputs: tuple["Value", ...]
     axes: tuple[tuple[int, ...], ...] = ()
     axis: int = 0

@@ -45,6 +45,7 @@ class Load:
         joined: The label along which several blocks lie side by side.
         widths: Their sizes along it.
         conjugate: The factor is the conjugate of all this.
+        divides: The weights are the reciprocals of the array in their role.
     """
 
     factor: str
@@ -52,6 +53,7 @@ class Load:
     joined: str = ""
     widths: tuple[int, ...] = ()
     conjugate: bool = False
+    divides: bool = False
 
     @property
     def blocks(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ load. `gram` is plain JAX around a product, and gets its loads here too.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class _Reading:
     shift: Source | None = None
     weights: Source | None = None
     conjugate: bool = False
+    divides: bool = False
     rounds: bool = False
 
     @property
@@ -73,7 +74,7 @@ class _Search:
         step = last.value.step()
         if step and step.name in self.rules and _is_computable(last.dtype) and not is_needed_in_memory(last.value):
             rest = dataclasses.replace(self, rules=self.rules - {step.name, "round"})
-            if reading := _RULES[step.name](rest, last, step):
+            if reading := _RULES[step.name].apply(rest, last, step):
                 return reading
         block = self.block(source)
         return _Reading((block,)) if block else None
@@ -114,11 +115,22 @@ def _weights(search: _Search, source: Source, step: Step) -> _Reading | None:
     column = next((c for c in reversed(keep(source.labels, search.columns)) if (c in held[x]) != (c in held[w])), None)
     if column is None:
         return None
-    x, w = (x, w) if column in held[x] else (w, x)
+    return _weighted(search, x, w, column) if column in held[x] else _weighted(search, w, x, column)
+
+
+def _divisors(search: _Search, source: Source, step: Step) -> _Reading | None:
+    """`x / w`. XLA too multiplies by the reciprocals of a divisor that is broadcast."""
+    column = keep(source.labels, search.columns)[-1:]
+    reading = _weighted(search, _input(source, step, 0), _input(source, step, 1), column)
+    return reading and dataclasses.replace(reading, divides=True)
+
+
+def _weighted(search: _Search, x: Source, w: Source, column: str) -> _Reading | None:
     weights = search.real(w)
-    if weights is None or column in weights.labels:
+    if weights is None or not drop(column, weights.labels):
         return None
-    reading = dataclasses.replace(search, columns=drop(search.columns, weights.labels)).read(x)
+    rest = search.only("subtract", "concatenate", "conjugate", "complex")
+    reading = dataclasses.replace(rest, columns=drop(search.columns, weights.labels)).read(x)
     return reading and dataclasses.replace(reading, weights=weights)
 
 
@@ -160,22 +172,19 @@ def _real(search: _Search, source: Source, step: Step) -> _Reading | None:
     return search.read(_input(source, step, 0))
 
 
-_RULES: dict[str, Callable[[_Search, Source, Step], _Reading | None]] = {
-    "multiply": _weights,
-    "subtract": _shift,
-    "concatenate": _blocks,
-    "round": _cast,
-    "conjugate": _conjugate,
-    "complex": _real,
-}
-# The step of ffi/layout/loads.h that each rule needs.
-_NEEDS = {
-    "multiply": "weights",
-    "subtract": "shift",
-    "concatenate": "blocks",
-    "round": "convert",
-    "conjugate": "complex",
-    "complex": "complex",
+class _Rule(NamedTuple):
+    apply: Callable[[_Search, Source, Step], _Reading | None]
+    needs: str  # A step of ffi/layout/loads.h.
+
+
+_RULES = {
+    "multiply": _Rule(_weights, "weights"),
+    "divide": _Rule(_divisors, "weights"),
+    "subtract": _Rule(_shift, "shift"),
+    "concatenate": _Rule(_blocks, "blocks"),
+    "round": _Rule(_cast, "convert"),
+    "conjugate": _Rule(_conjugate, "complex"),
+    "complex": _Rule(_real, "complex"),
 }
 
 
@@ -199,14 +208,18 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
         return None
 
     a, b = (found[role] or _Reading((given[role],)) for role in "ab")
-    wide = max(dtypes.values(), key=lambda dtype: dtype.itemsize)
-    if a.data == b.data and not (a.rounds or b.rounds) and takes_in(platform, "convert", wide) and wide == F32:
-        dtypes = dict.fromkeys("ab", wide)  # The result is symmetric only if both are multiplied as one type.
+    same = a.data == b.data
+    if same and F32 in dtypes.values() and not (a.rounds or b.rounds) and takes_in(platform, "convert", F32):
+        dtypes = dict.fromkeys("ab", F32)  # The result is symmetric only if both are multiplied as one type.
     loaded = direct
     for role, reading in (("a", a), ("b", b)):
-        if found[role] or real_type(given[role].dtype) != dtypes[role]:
+        if found[role] or (same and _can_read(given[role], dtypes[role], platform)):
             loaded = _with_load(loaded, role, reading, dtypes[role])
-    return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=a.data == b.data))
+    return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=same))
+
+
+def _can_read(source: Source, dtype: np.dtype, platform: str) -> bool:
+    return real_type(source.dtype) == dtype or takes_in(platform, "convert", dtype)
 
 
 def _given(direct: Absorbed, role: str) -> Source:
@@ -218,13 +231,14 @@ def _given(direct: Absorbed, role: str) -> Source:
 def _read(direct: Absorbed, role: str, dtype: np.dtype, platform: str) -> _Reading | None:
     """None if the factor is best read as it is."""
     product, given = direct.product, _given(direct, role)
-    rules = frozenset(rule for rule, step in _NEEDS.items() if takes_in(platform, step, dtype))
-    converts = "round" in rules
-    if not rules or not (converts or real_type(given.dtype) == dtype):
+    rules = frozenset(name for name, rule in _RULES.items() if takes_in(platform, rule.needs, dtype))
+    if not rules or not _can_read(given, dtype, platform):
         return None
     summed = keep(given.labels, product.summed)
     columns = drop(given.labels, product.labels["b" if role == "a" else "a"])
-    reading = _Search(given.value.scope, summed, columns, dtype, converts, rules).read(given)
+    reading = _Search(given.value.scope, summed, columns, dtype, takes_in(platform, "convert", dtype), rules).read(
+        given
+    )
     if reading is None:
         return None
     held = "".join(x.labels for x in (*reading.blocks, reading.shift, reading.weights) if x) + reading.joined
@@ -236,10 +250,11 @@ def _read(direct: Absorbed, role: str, dtype: np.dtype, platform: str) -> _Readi
 
 def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype) -> Absorbed:
     product, aval = absorbed.product, absorbed.avals[role]
-    load = Load(role, dtype, reading.joined, reading.widths, reading.conjugate)
+    load = Load(role, dtype, reading.joined, reading.widths, reading.conjugate, reading.divides)
     original, sizes = product.labels[role], product.sizes(absorbed.avals)
     units = "".join(label for label in original if sizes[label] == 1)
     labels, values, avals = product.labels, dict(absorbed.values), dict(absorbed.avals)
+    orders = dict(absorbed.orders)
 
     def add(name: str, source: Source, order: str, own_sizes: Mapping[str, Any]) -> None:
         sharding = relabel(aval.sharding, original, order.replace(load.joined, "?") if load.joined else order)
@@ -247,7 +262,10 @@ def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype
         values[name], labels[name] = source.value, order
 
     for name, block, width in zip(load.blocks, reading.blocks, load.widths or (0,), strict=True):
-        add(name, block, units + block.labels + drop(load.joined, block.labels), sizes | {load.joined: width})
+        stored = _stored_order(block)
+        add(name, block, units + stored + drop(load.joined, stored), sizes | {load.joined: width})
+        if stored != block.labels:
+            orders[name] = block.labels
     for name, source in ((load.shift, reading.shift), (load.weights, reading.weights)):
         if source:
             add(name, source, source.labels, sizes)
@@ -262,7 +280,21 @@ def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype
         values,
         avals,
         dataclasses.replace(absorbed.facts, makings=tuple(makings.items())),
+        orders,
     )
+
+
+def _stored_order(block: Source) -> str:
+    """The order of a block's axes before another function transposed it, as in `jnp.cov(x.T)`.
+
+    It is transposed back, and XLA drops both. Lowering can only guess what an argument is, and a wrong guess costs the
+    one copy that XLA's dot would have needed anyway.
+    """
+    first = trail_of(block)[-1]
+    origin = first.value.origin()
+    guesses = origin.inputs if origin.name == "argument" else ()
+    orders = {trail_of(dataclasses.replace(first, value=x))[-1].labels for x in guesses}
+    return orders.pop() if len(orders) == 1 else first.labels
 
 
 def _labels_by_axis(source: Source) -> list[str]:

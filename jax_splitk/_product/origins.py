@@ -24,23 +24,29 @@ class Facts:
         same: `a` and `b` are one array. With loads, the arrays of each pair of `Product.twins` are.
         constants: The role and value of each epilogue operand that is a constant scalar.
         makings: The role of each factor that is not in memory anyway, and what it takes to put it there.
+        transposed: The program transposes `a`, and a kernel reads it from before that.
         offloaded: The product is under `compute_on("device_host")`.
     """
 
     same: bool = False
     constants: tuple[tuple[str, float], ...] = ()
     makings: tuple[tuple[str, Making], ...] = ()
+    transposed: bool = False
     offloaded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Absorbed:
-    """A product and its operands. A value's shape may differ from its type's in the axes of size 1."""
+    """A product and its operands. A value's shape may differ from its type's in the axes of size 1.
+
+    A value in `orders` must first have its other axes, whose labels are given there, put in the product's order.
+    """
 
     product: Product
     values: dict[str, Value]
     avals: dict[str, ShapedArray]
     facts: Facts
+    orders: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +87,7 @@ def absorb(
             (role, x.detail) for role, x in scalars.items() if x.name == "constant" and x.detail is not None
         ),
         makings=tuple((role, makings[role]) for role in sources if makings.get(role)),
+        transposed=labels["a"] != product.labels["a"],
         offloaded=offloaded,
     )
     return Absorbed(product.replace(inputs=tuple(labels.items())), values, avals, facts)

@@ -54,7 +54,8 @@ def without_loads(product: Product, operands: Mapping[str, jax.Array]) -> tuple[
         blocks = [terms[role] for role in load.blocks]
         x = lax.concatenate(blocks, order.index(load.joined)) if load.joined else blocks[0]
         x = x - terms[load.shift] if load.shift in terms else x
-        x = x * terms[load.weights] if load.weights in terms else x
+        if load.weights in terms:
+            x = x / terms[load.weights] if load.divides else x * terms[load.weights]
         arrays[load.factor], labels[load.factor] = convert(x.conj() if load.conjugate else x, dtype), order
     inputs = tuple((role, labels[role]) for role in product.labels if role in labels)
     return product.replace(inputs=inputs, loads=()), arrays

@@ -186,6 +186,8 @@ def _step(eqn: JaxprEqn, inputs: tuple[JaxprValue, ...]) -> Step | None:
     match name:
         case "mul":
             return Step("multiply", inputs)
+        case "div":
+            return Step("divide", inputs)
         case "sub":
             return Step("subtract", inputs)
         case "conj":

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -19,8 +19,8 @@ from jax_splitk._lowering.route import Call, check_offloaded, may_fall_back, ref
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
 from jax_splitk._product.history import without_unit_axes
-from jax_splitk._product.labels import Product
-from jax_splitk._product.origins import Facts, absorb
+from jax_splitk._product.labels import Product, keep, positions
+from jax_splitk._product.origins import Absorbed, Facts, absorb
 from jax_splitk._rules import sharding
 from jax_splitk._rules.mlir_values import MlirValue
 from jax_splitk._rules.planning import best_route, is_offloaded
@@ -83,7 +83,7 @@ def _lower_for(
         _native.require(platform)
         _check_options(call, avals, module, platform)
     product, facts = direct.product, direct.facts
-    values = [_with_unit_axes(ctx, value, direct.avals[role]) for role, value in direct.values.items()]
+    values = [_as_operand(ctx, direct, role) for role in direct.values]
     types = list(direct.avals.values())
     local = functools.partial(_on_one_device, platform=platform)
     if mode == "explicit":
@@ -100,15 +100,23 @@ def _lower_for(
     return [lower_with_sharding_in_types(ctx, _inline(ctx, function, values, types)[0], result)]
 
 
-def _with_unit_axes(ctx: mlir.LoweringRuleContext, operand: Any, aval: ShapedArray) -> ir.Value:
-    value: ir.Value = operand.value
+def _as_operand(ctx: mlir.LoweringRuleContext, absorbed: Absorbed, role: str) -> ir.Value:
+    """Gives a value the axes that its type has."""
+    operand: Any = absorbed.values[role]
+    aval, value = absorbed.avals[role], cast(ir.Value, operand.value)
+    if order := absorbed.orders.get(role):
+        axes = [axis for axis, size in enumerate(operand.shape) if size != 1]
+        moved = dict(zip(axes, positions(order, keep(absorbed.product.labels[role], order)), strict=True))
+        value = stablehlo.transpose(value, [axes[moved[i]] if i in moved else i for i in range(len(operand.shape))])
+
     sizes = iter(without_unit_axes(aval.shape))
     shape = tuple(1 if size == 1 else next(sizes) for size in operand.shape)
     if shape == aval.shape:
         return value
     if None in operand.shape:
         reshape = functools.partial(lax.reshape, new_sizes=aval.shape)
-        return _inline(ctx.replace(avals_out=[aval]), reshape, [value], [ShapedArray(shape, aval.dtype)])[0]
+        before, after = ShapedArray(shape, aval.dtype), ShapedArray(aval.shape, aval.dtype)
+        return _inline(ctx.replace(avals_out=[after]), reshape, [value], [before])[0]
     return stablehlo.reshape(ir.RankedTensorType.get(aval.shape, ir.RankedTensorType(value.type).element_type), value)
 
 

@@ -66,6 +66,8 @@ class MlirValue:
         match _kind(op):
             case "multiply":
                 return Step("multiply", inputs)
+            case "divide":
+                return Step("divide", inputs)
             case "subtract":
                 return Step("subtract", inputs)
             case "concatenate":
