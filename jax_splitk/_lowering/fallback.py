@@ -51,7 +51,7 @@ def _cpu_reason(m: int, n: int, k: int, layouts: tuple[str, ...], symmetric: boo
         return f"an output of {m} x {n} keeps every core busy"
     if min(m, n) >= 2 and (layouts == ("outer", "outer") or (symmetric and m >= 8)):
         return None
-    if spares_a_copy and min(m, n) == 1 and "outer" in layouts and "copied" not in layouts:
+    if spares_a_copy and min(m, n) == 1 and m * n * k >= 2**16 and "outer" in layouts and "copied" not in layouts:
         return None  # XLA would write the matrix out before it multiplied the vector.
     return "XLA's dot is as fast on a CPU unless K is outermost in both operands, or they are one array"
 

@@ -6,6 +6,7 @@ load. `gram` is plain JAX around a product, and gets its loads here too.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -204,10 +205,16 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
         return None
     given = {role: _given(direct, role) for role in "ab"}
     found = {role: _read(direct, role, dtypes[role], platform) for role in "ab"}
+    plain = {role: _Reading((given[role],)) for role in "ab"}
+    a, b = (found[role] or plain[role] for role in "ab")
+    # XLA does a load's work for nothing while it computes the blocks. And if a later product needed the factor, both it
+    # and the blocks would be written. So computed blocks are taken only where they stand for two factors.
+    if a.data != b.data or direct.facts.same:
+        found = {role: x if x and not _is_mostly_computed(x) else None for role, x in found.items()}
+        a, b = (found[role] or plain[role] for role in "ab")
     if not any(found.values()):
         return None
 
-    a, b = (found[role] or _Reading((given[role],)) for role in "ab")
     same = a.data == b.data
     if same and F32 in dtypes.values() and not (a.rounds or b.rounds) and takes_in(platform, "convert", F32):
         dtypes = dict.fromkeys("ab", F32)  # The result is symmetric only if both are multiplied as one type.
@@ -271,9 +278,8 @@ def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype
             add(name, source, source.labels, sizes)
 
     # What the blocks take is no more than the factor took, which was computed from them.
-    other = absorbed.values["b" if role == "a" else "a"]
     makings = {name: making for name, making in absorbed.facts.makings if name != role}
-    if any(making_of(block.value, other) for block in reading.blocks):
+    if any(map(_is_computed, reading.blocks)):
         makings[role] = dict(absorbed.facts.makings).get(role, Making.STORED) | Making.COMPUTED
     return Absorbed(
         product.replace(inputs=tuple(labels.items()), loads=(*product.loads, load)),
@@ -290,11 +296,25 @@ def _stored_order(block: Source) -> str:
     It is transposed back, and XLA drops both. Lowering can only guess what an argument is, and a wrong guess costs the
     one copy that XLA's dot would have needed anyway.
     """
+    orders = {x.labels for x in _beginnings(block)}
+    return orders.pop() if len(orders) == 1 else block.labels
+
+
+def _beginnings(block: Source) -> list[Source]:
+    """The first array with a block's numbers, in any function. If that is an argument, those that it might be."""
     first = trail_of(block)[-1]
     origin = first.value.origin()
     guesses = origin.inputs if origin.name == "argument" else ()
-    orders = {trail_of(dataclasses.replace(first, value=x))[-1].labels for x in guesses}
-    return orders.pop() if len(orders) == 1 else first.labels
+    return [trail_of(dataclasses.replace(first, value=x))[-1] for x in guesses] or [first]
+
+
+def _is_computed(block: Source) -> bool:
+    return any(making_of(x.value, x.value) for x in _beginnings(block))
+
+
+def _is_mostly_computed(reading: _Reading) -> bool:
+    widths = reading.widths or (1,)
+    return 2 * sum(itertools.compress(widths, map(_is_computed, reading.blocks))) > sum(widths)
 
 
 def _labels_by_axis(source: Source) -> list[str]:
