@@ -6,14 +6,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import BF16, F32, I8, KERNELS, LONG, assert_equal, count_calls, integers, spec, wide
+from helpers import BF16, F32, I8, KERNELS, LONG, assert_equal, count_calls, gaussian_integers, integers, spec, wide
 from jax import export
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_splitk as sk
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "exported_v1.bin"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def exported(function, *args, **options):
@@ -90,7 +90,7 @@ def test_sharded(axis_type):
 def test_the_stored_program_still_runs():
     """tests/fixtures/README.md says what it computes."""
     pytest.importorskip("flatbuffers")
-    program = export.deserialize(bytearray(FIXTURE.read_bytes()))
+    program = export.deserialize(bytearray((FIXTURES / "exported_v1.bin").read_bytes()))
     assert program.platforms == ("cpu", "cuda")
     assert count_calls(program.mlir_module()) == 8
 
@@ -99,3 +99,21 @@ def test_the_stored_program_still_runs():
     product = wide(x) @ wide(w)
     expected = np.maximum(scales * product + 2 * wide(c) + scales, 0), wide(x) @ wide(x).swapaxes(1, 2), product / 2
     assert_equal(program.call(x, w, scales, c), expected)
+
+
+def test_the_stored_program_of_version_2_still_runs():
+    """On a GPU it runs the branch for CUDA, whose calls are of version 1."""
+    pytest.importorskip("flatbuffers")
+    program = export.deserialize(bytearray((FIXTURES / "exported_v2.bin").read_bytes()))
+    assert program.mlir_module().count("custom_call @jax_splitk_gemm_v2") == 3
+
+    x, y, w, shift, z = (
+        integers(300, 5),
+        integers(300, dtype=I8),
+        integers(2, 300),
+        integers(6),
+        gaussian_integers(300, 3),
+    )
+    centred = np.column_stack([x, y]) - shift
+    expected = centred.T * w[:, None] @ centred, 2 * x.T @ x + shift[:5], z.conj().T @ z
+    assert_equal(program.call(x, y, w, shift, z), expected)

@@ -102,6 +102,52 @@ void CheckCall(Call call, Random& random) {
   Expect(!refused || call.slices || call.reduction || call.batch_invariant, "an H100 has no plan");
 }
 
+// A call whose `a` is a load, against the plain call on that operand written out: the bits must be the same.
+template <class Real>
+void CheckLoad(DType sums, DType type, Random& random) {
+  const PerLabel sizes = DrawSizes(random);
+  const int64_t m = sizes[kLabelM], n = sizes[kLabelN], k = sizes[kLabelK];
+  std::vector<std::unique_ptr<char[]>> owned;
+  const auto draw = [&](DType dtype, std::vector<int64_t> shape, std::vector<int64_t> axes) {
+    Array array{nullptr, dtype, std::move(shape), std::move(axes)};
+    array.data = owned.emplace_back(new char[ElementsOf(array) * SizeOf(dtype)]).get();
+    Fill(array, random);
+    return array;
+  };
+  Call plain;
+  plain.arrays[kA] = draw(type, {m, k}, {kLabelM, kLabelK});
+  plain.arrays[kB] = draw(type, {k, n}, {kLabelK, kLabelN});
+  plain.arrays[kOut] = draw(sums, {m, n}, {kLabelM, kLabelN});
+  Call loaded = plain;
+  LoadArrays& load = loaded.loads[kA];
+  load.type = type;
+  if (random.OneIn(2)) load.shift = draw(sums, {m}, {kLabelM});
+  if (random.OneIn(2)) load.weights = draw(sums, {k}, {kLabelK});
+  for (int64_t first = 0; first < m || load.blocks.empty();) {
+    const int64_t rows = random.OneIn(3) || load.blocks.size() > 8 ? m - first : random.Between(0, m - first);
+    const DType stored = random.Pick({sums, type, DType::kF32, DType::kF16, DType::kI8, DType::kE4M3});
+    const bool k_major = random.OneIn(2);
+    const Array& block = load.blocks.emplace_back(k_major ? draw(stored, {rows, k}, {kLabelM, kLabelK})
+                                                          : draw(stored, {k, rows}, {kLabelK, kLabelM}));
+    for (int64_t i = 0; i < rows * k; ++i) {
+      const int64_t row = first + (k_major ? i / k : i % rows), step = k_major ? i % k : i / rows;
+      const Real shift = load.shift ? Read(*load.shift, row) : 0, weight = load.weights ? Read(*load.weights, step) : 1;
+      StoreAs(plain.arrays[kA]->data, type, row * k + step, (static_cast<Real>(Read(block, i)) - shift) * weight);
+    }
+    first += rows;
+  }
+  loaded.arrays[kA] = load.blocks.front();
+  load.blocks.erase(load.blocks.begin());
+
+  Plan plan;
+  plan.swap = random.OneIn(2);
+  plan.tile_rows = random.Between(3, kMaxCpuTile);
+  plan.tile_cols = random.Between(3, kMaxCpuTile);
+  plan.runs = random.Between(1, 5);
+  plan.variant = random.Pick({kBestInstructions, kBaselineInstructions});
+  Expect(Launch(loaded, plan, random) == Launch(plain, plan, random), "a load gave other bits than its operand");
+}
+
 // Each of these turns any sound call into one that must be rejected.
 void Break(Call& call, Random& random) {
   Array &a = *call.arrays[kA], &out = *call.arrays[kOut];
@@ -166,6 +212,8 @@ void CheckSeed(uint64_t seed) {
   const Call call = DrawCall(random);
   CheckCall(call, random);
   PlanHuge(call, random);
+  CheckLoad<float>(DType::kF32, random.Pick({DType::kF32, DType::kBF16, DType::kF16}), random);
+  CheckLoad<double>(DType::kF64, DType::kF64, random);
 
   Call broken = call;
   Break(broken, random);

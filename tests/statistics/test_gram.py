@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -240,6 +241,13 @@ def test_export_with_symbolic_sizes_for_both_platforms():
     for batch, k in [(1, 1), (3, K)]:
         x, _, shift = problem(k)
         assert_equal(program.call(x, integers(batch, k), shift), expected(x, integers(batch, k), shift))
+
+
+def test_the_manuals_example():
+    manual = (Path(__file__).parents[2] / "docs" / "statistics.md").read_text()
+    exec(re.findall(r"```python\n(import.*?)```", manual, re.DOTALL)[0], names := {})
+    np.testing.assert_allclose(names["coefficients"], [3, 2, -1], rtol=1e-3)
+    np.testing.assert_allclose(names["covariance"], np.cov(names["x"].T), atol=1e-3)
 
 
 def test_report():

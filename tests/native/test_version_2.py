@@ -1,0 +1,128 @@
+"""Version 2 of the custom call through a bare ffi_call: on the default device, and with loads on the CPU."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import BF16, F64, I8, I32, assert_equal, gaussian_integers, integers, spec
+
+import jax_splitk  # noqa: F401 (registers the handlers)
+
+M, N, K, SLICE, BATCH = range(5)
+A, B, W, SHIFT = integers(3000, 5), integers(3000, 7), integers(3000), integers(5)
+PLAIN = {"a": (A, [K, M]), "b": (B, [K, N])}
+ERRORS = ValueError, jax.errors.JaxRuntimeError  # The second is for a call that fails after dispatch.
+
+
+def call(arrays=PLAIN, out=((5, 7), [M, N]), aliases=None, **changes):
+    """`arrays` has each operand and its axes by name. An attribute that is changed to None is left out."""
+    attributes = {
+        "operands": " ".join(arrays),
+        "results": "out workspace",
+        "axes": np.array([axis for _, axes in (*arrays.values(), out) for axis in axes]),
+        "bits": np.array([8 * x.itemsize for x, _ in arrays.values()]),
+    }
+    attributes = {name: value for name, value in (attributes | changes).items() if value is not None}
+    results = spec(*out[0]), spec(1 << 18, dtype=np.uint8)
+    function = jax.ffi.ffi_call("jax_splitk_gemm_v2", results, input_output_aliases=aliases)
+    return function(*(x for x, _ in arrays.values()), **attributes)[0].block_until_ready()
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def test_operands_come_in_any_order_and_options_have_defaults():
+    arrays = {"bias": (B[0], [N]), "b": PLAIN["b"], "a": PLAIN["a"]}
+    assert_equal(call(arrays, alpha=np.float64(2), a_type="float32"), 2 * A.T @ B + B[0])
+
+
+def test_a_complex_array_is_a_real_one_with_twice_the_rows():
+    z = gaussian_integers(3000, 5)
+    real = z.view(np.float32)
+    assert_equal(call({"a": (z, [K, M]), "b": (z, [K, N])}, ((10, 10), [M, N]), symmetric=True), real.T @ real)
+    assert_equal(call(PLAIN | {"a": (z[None, :, 0], [M, K])}, ((2, 7), [M, N])), real[:, :2].T @ B)
+
+
+def test_each_block_has_its_own_type_order_and_batch(on_cpu):
+    more, shift, weights = integers(2, 3, 3000, dtype=I8), integers(8, 2), integers(2, 3000)
+    arrays = {"a": (A.astype(BF16), [K, M]), "a.1": (A[:, :0], [K, M]), "a.2": (more, [BATCH, M, K]), "b": PLAIN["b"]}
+    arrays |= {"a_shift": (shift, [M, BATCH]), "b_weights": (weights, [BATCH, K])}
+    expected = [(np.vstack([A.T, more[i]]) - shift[:, i, None]) * weights[i] @ B for i in range(2)]
+    assert_equal(call(arrays, ((2, 8, 7), [BATCH, M, N]), a_type="float32"), np.stack(expected))
+
+
+def test_a_symmetric_call_reads_only_the_weights_of_b(on_cpu):
+    arrays = {"a": PLAIN["a"], "a_shift": (SHIFT, [M]), "b": (A * np.nan, [K, N]), "b_shift": (SHIFT * np.nan, [N])}
+    result = call(arrays | {"b_weights": (W, [K])}, ((5, 5), [M, N]), symmetric=True)
+    assert_equal(result, (A - SHIFT).T * W @ (A - SHIFT))
+
+
+def test_the_result_may_lie_over_an_array_of_a_load(on_cpu):
+    x = integers(300, 300)
+    arrays = {"a": (x.T, [M, K]), "b": (x[:0], [N, K]), "b.1": (x + 1, [N, K])}
+    assert_equal(call(arrays, ((300, 300), [M, N]), aliases={2: 0}), x.T @ (x + 1).T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("step", "arrays", "attributes"),
+    [
+        ("weights", {"a_weights": (W, [K])}, {}),
+        ("shift", {"a_shift": (SHIFT, [M])}, {}),
+        ("blocks", {"a": (A[:, :2], [K, M]), "a.1": (A[:, 2:], [K, M])}, {}),
+        ("convert", {}, {"a_type": "bfloat16"}),
+    ],
+)
+def test_a_gpu_refuses_loads(step, arrays, attributes):
+    with pytest.raises(ERRORS, match=f'the GPU\'s kernels do not implement the load "{step}" for a'):
+        call(PLAIN | arrays, **attributes)
+
+
+def adding(name, x, *axes, **changes):
+    return {"arrays": PLAIN | {name: (x, axes)}, **changes}
+
+
+TWINS = {"a": (A, [K, M]), "b": (A, [K, N])}
+REFUSED = {
+    "does not implement the operand b_scales": adding("b_scales", B, K, N),
+    "does not implement the operand group_sizes": adding("group_sizes", W.astype(I32), 10),
+    "does not implement the attribute b_block": {"b_block": np.array([128, 1])},
+    'does not implement the results "out out.1 workspace"': {"results": "out out.1 workspace"},
+    "does not implement packed elements: bits is 4 for b": {"bits": np.array([32, 4])},
+    'b_type is "int4", which no kernel takes': {"b_type": "int4"},
+    "the attribute bits is missing": {"bits": None},
+    "the attribute operands is missing or mistyped": {"operands": 0},
+    "the attribute slices is missing or mistyped": {"slices": 1.0},
+    "names 3 operands and 2 results, but has 2 operands": {"operands": "a b c"},
+    "operands has a twice": {"operands": "a a"},
+    "operands has a.2 where the next block is a.1": adding("a.2", A, K, M),
+    "b is missing": {"arrays": {"a": PLAIN["a"], "b.1": PLAIN["b"]}},
+    "M has size 10 in the blocks of a but 5 in out": adding("a.1", A, K, M),
+    "K has size 2999 in a.1 but 3000 in a": adding("a.1", A[1:], K, M),
+    "a has 65 blocks": {"arrays": PLAIN | {f"a.{i}": (A[:, :0], [K, M]) for i in range(1, 65)}},
+    "M has size 4 in a_shift but 5 in out": adding("a_shift", SHIFT[1:], M),
+    "a_shift cannot have K": adding("a_shift", A, K, M),
+    "b_weights cannot have N": adding("b_weights", B, K, N),
+    "a_weights cannot have batch axis 4, which out lacks": adding("a_weights", W[None], BATCH, K),
+    "a_weights is bfloat16; it must have the type of the sums, float32": adding("a_weights", W.astype(BF16), K),
+    "a_weights is complex": adding("a_weights", 1j * W, K),
+    "a is complex, so its innermost axis must be M": adding("a", 1j * A.T, M, K),
+    "a is int32, which cannot be loaded as float32": adding("a", A.astype(I32), K, M, a_type="float32"),
+    "a is float64, which cannot be loaded as float32": adding("a", A.astype(F64), K, M, a_type="float32"),
+    "a is multiplied as int8": {"a_type": "int8", "b_type": "bfloat16"},
+    "symmetric needs a and b to have the same blocks, shift and type": {
+        "arrays": TWINS | {"b_shift": (SHIFT, [N])},
+        "out": ((5, 5), [M, N]),
+        "symmetric": True,
+    },
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_malformed_or_not_implemented_is_an_error(message):
+    with jax.enable_x64("float64" in message), pytest.raises(ERRORS, match=f"jax_splitk: .*{re.escape(message)}"):
+        call(**REFUSED[message])
