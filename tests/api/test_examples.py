@@ -15,13 +15,13 @@ def dots_on_kernels(capsys):
 
 
 def on_gpu():
-    """On a CPU, matrix-vector products and `x @ w` go to XLA."""
+    """On a CPU, `x @ w` goes to XLA."""
     return jax.default_backend() == "gpu"
 
 
 def test_least_squares(capsys):
     assert max(least_squares.main(rows=50_000, features=7)) < 0.03
-    assert dots_on_kernels(capsys) == 1 + on_gpu()
+    assert dots_on_kernels(capsys) == 2
 
 
 def test_train_mlp(capsys):
@@ -41,4 +41,4 @@ def test_decode_int8(capsys):
 
 def test_ensemble(capsys):
     np.testing.assert_allclose(ensemble.main(members=3, rows=20_000, features=5), np.ones((3, 5)), atol=0.04)
-    assert dots_on_kernels(capsys) == 1 + on_gpu()
+    assert dots_on_kernels(capsys) == 2
