@@ -86,17 +86,48 @@ struct StagedSource {
   Divisor segment;  // Elements of a line in each of the map's segments.
 };
 
-struct StagedParams {
-  CUtensorMap maps[2];
-  StagedSource sources[2];
+// What the kernels that stage their operands have in common.
+struct TiledParams {
   int stage_k;  // A power of two.
   Schedule schedule;
   int common_index;
   Divisor warps_m, warps_n;  // For fma, the threads that share one k.
   ReducerParams reducer;
   Destination to;
+};
+
+struct StagedOperands {
+  CUtensorMap maps[2];
+  StagedSource sources[2];
+};
+
+struct StagedParams : StagedOperands, TiledParams {
   BatchSteps steps[2];
 };
+
+// One of layout/parts.h's. An absent one has no rows.
+struct FusedPart {
+  StagedSource source;
+  int first_row;
+  int64_t batch_stride[kMaxBatchAxes];
+
+  // The first of its own rows that it has in the stages of a tile that starts at this row of the operand.
+  SPLITK_INLINE int WindowOf(int row) const {
+    return source.rows <= source.tile || row < first_row ? 0 : row - first_row;
+  }
+};
+
+struct FusedParams : TiledParams {
+  // A's blocks, B's blocks, and then the weights of each, which never need a tensor map.
+  static constexpr int kBlocks = 2 * kMaxGpuBlocks, kParts = kBlocks + 2;
+
+  DType stored[2], types[2];
+  LoadPart shifts[2];
+  FusedPart parts[kParts];
+  BatchSteps steps[kBlocks];
+  CUtensorMap maps[kBlocks];
+};
+static_assert(sizeof(FusedParams) <= 4096, "Drivers before CUDA 12.1 take no more");
 
 struct GemvParams {
   TileOrder order;

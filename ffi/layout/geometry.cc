@@ -1,6 +1,7 @@
 #include "ffi/layout/geometry.h"
 
 #include <algorithm>
+#include <array>
 
 #include "ffi/layout/partition.h"
 #include "ffi/layout/swizzle.h"
@@ -18,6 +19,31 @@ int BlockRegisters(const Problem& problem, const Plan& plan) {
   const Tile tile = TileOf(problem, plan);
   const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
   return tile.registers() * (kLoadWarps + warps) * 32;
+}
+
+// Whether a stage's copies start with an instruction or two.
+bool AtOnce(const StagedOperand& o) { return o.copy == Copy::kTmaTensor || (o.copy == Copy::kTmaBulk && o.flat); }
+
+// Whether each batch entry has data of its own.
+bool Unshared(const Problem& problem, Role role) {
+  const int64_t* strides = problem.batch.stride[role];
+  return std::count(strides, strides + problem.batch.rank, 0) == 0;
+}
+
+StagedOperand Widest(const std::vector<Part>& parts, Role role) {
+  return std::ranges::max(parts, {}, [&](const Part& part) { return part.role == role ? part.tile : 0; }).layout;
+}
+
+// Lays them one after another. With one tile on the diagonal, B's blocks are A's and take no room.
+void PlaceParts(const Problem& problem, bool one_part, Geometry& g) {
+  std::erase_if(g.parts, [&](const Part& part) { return one_part && part.role == kB && part.slot != kWeightsSlot; });
+  g.stage_bytes = 0;
+  for (Part& part : g.parts) {
+    part.layout.offset = g.stage_bytes;
+    g.stage_bytes += part.layout.bytes;
+    part.layout.evict_first = g.tiles_m * g.tiles_n == 1 && Unshared(AsOperand(problem, part.role, part.slot), kA);
+    g.in_order = g.in_order && AtOnce(part.layout);
+  }
 }
 
 void PlaceSums(const Plan& plan, Geometry& g) {
@@ -84,16 +110,24 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     if (TileOf(problem, plan).rewrites_b()) g.buffer_bytes = 2 * plan.tile_cols * plan.stage_k * sizeof(float);
   } else {
     const int parts = plan.kernel == Kernel::kFma ? 1
-                      : plan.kernel == Kernel::kMma
-                          ? plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols)
-                          : plan.warp_rows / kFragmentRows;
+                      : OnMmaSync(plan.kernel)    ? plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols)
+                                                  : plan.warp_rows / kFragmentRows;
     g.threads = kLoadThreads + parts * plan.k_warps * 32;
     if (plan.kernel == Kernel::kStagedWgmma) {
       const int planes = MathOf(problem, plan.kernel) == Math::kTf32x3 ? 2 : 1;
       g.buffer_bytes = 2 * plan.k_warps * planes * plan.warp_cols * kSwizzledLine;
     }
-    g.a = Staged(problem, plan, kA, a_rows);
-    g.b = Staged(problem, plan, kB, plan.tile_cols);
+    if (plan.kernel == Kernel::kFusedMma) {
+      g.parts = PartsOf(problem, plan, {a_rows, plan.tile_cols});
+      g.a = Widest(g.parts, kA);
+      g.b = Widest(g.parts, kB);
+      const std::array types = {problem.a.dtype, problem.b.dtype, problem.type(kA), problem.type(kB)};
+      const bool converts = std::ranges::count(types, problem.accumulator()) < 4;
+      if (!converts && !problem.loads[kB].weights.matrix.present) g.common_index = kPlainLoads;
+    } else {
+      g.a = Staged(problem, plan, kA, a_rows);
+      g.b = Staged(problem, plan, kB, plan.tile_cols);
+    }
     g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
                     (g.a.format.reading == Reading::kMnMajorMatrices && g.a.element_bytes == 1);
     if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem, plan.kernel), g.a.format, g.b.format);
@@ -107,19 +141,14 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.share_diagonal = g.triangular || (one_part && (plan.kernel != Kernel::kWgmma || a_rows == plan.tile_rows));
   if (one_part && g.share_diagonal) g.b.bytes = 0;
   g.stage_bytes = g.a.bytes + g.b.bytes;
-  const auto at_once = [](const StagedOperand& o) {
-    return o.copy == Copy::kTmaTensor || (o.copy == Copy::kTmaBulk && o.flat);
-  };
-  g.in_order = (plan.kernel != Kernel::kWgmma && at_once(g.a) && at_once(g.b));
+  g.in_order = (plan.kernel != Kernel::kWgmma && AtOnce(g.a) && AtOnce(g.b));
 
-  const auto unshared = [&](Role role) {
-    const int64_t* strides = problem.batch.stride[role];
-    return std::count(strides, strides + problem.batch.rank, 0) == 0;
-  };
   // The few blocks of a small square of tiles run in step, so their operands need not stay in L2 either.
   const bool in_step = !plan.mirror && std::min(g.tiles_m, g.tiles_n) > 1 && std::max(g.tiles_m, g.tiles_n) <= 3;
-  g.a.evict_first = unshared(kA) && (in_step || (g.tiles_n == 1 && (!plan.mirror || one_part)));
-  g.b.evict_first = unshared(kB) && (in_step || (g.tiles_m == 1 + plan.multicast && !plan.mirror));
+  g.a.evict_first = Unshared(problem, kA) && (in_step || (g.tiles_n == 1 && (!plan.mirror || one_part)));
+  g.b.evict_first = Unshared(problem, kB) && (in_step || (g.tiles_m == 1 + plan.multicast && !plan.mirror));
+
+  if (!g.parts.empty()) PlaceParts(problem, one_part, g);
 
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {

@@ -8,8 +8,10 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "ffi/layout/operands.h"
+#include "ffi/layout/parts.h"
 #include "ffi/layout/plan.h"
 
 namespace splitk {
@@ -27,7 +29,8 @@ struct Geometry {
   bool share_diagonal = false;  // A tile on the diagonal reads B from A's part of the stage.
   int64_t blocks = 0;           // Per slice.
   int threads = 0;
-  StagedOperand a, b;
+  StagedOperand a, b;       // For the fused kernel, the widest of each operand's parts.
+  std::vector<Part> parts;  // For the fused kernel.
   int stage_bytes = 0;
   int buffer_bytes = 0;      // For B, where the tile rewrites it.
   bool in_order = false;     // The first stages start one after another.

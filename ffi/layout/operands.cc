@@ -85,7 +85,7 @@ int PaddedPitch(const StagedOperand& operand, bool tma) {
 Reading ReadingOf(const Problem& problem, const Plan& plan, Role role, const StagedOperand& operand) {
   const int size = operand.element_bytes;
   const Reading by_element = operand.mn_major ? Reading::kMnMajorElements : Reading::kKMajorElements;
-  if (plan.kernel == Kernel::kFma || size == 8) return by_element;
+  if (plan.kernel == Kernel::kFma || plan.kernel == Kernel::kFusedMma || size == 8) return by_element;
   if (SizeOf(problem.a.dtype) == 1 && !problem.options.batch_invariant && !MnMajor(problem.a) && !MnMajor(problem.b) &&
       Aligned(problem, kA) && Aligned(problem, kB)) {
     return Reading::kPermuted;
@@ -176,11 +176,11 @@ StagedOperand Boxed(const Problem& problem, const Plan& plan, Role role, int til
   return operand;
 }
 
-StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile) {
+StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile, bool on_grid) {
   StagedOperand operand = InMemory(problem, role);
   const int64_t rows = role == kA ? problem.m : problem.n;
   const int size = operand.element_bytes;
-  if (operand.mn_major && rows > tile && tile * size % 16) operand.aligned = false;
+  if (operand.mn_major && rows > tile && (tile * size % 16 || !on_grid)) operand.aligned = false;
   operand.line_bytes = size * (operand.mn_major ? static_cast<int>(std::min<int64_t>(rows, tile)) : plan.stage_k);
   operand.format.reading = ReadingOf(problem, plan, role, operand);
   if (Swizzle8Bit(problem, plan, role, tile, operand)) return operand;

@@ -79,7 +79,7 @@ StagedOperand InMemory(const Problem& problem, Role role);
 // For the wgmma kernel: TMA writes lines of at most 128 bytes, swizzled.
 StagedOperand Boxed(const Problem& problem, const Plan& plan, Role role, int tile);
 
-// For the mma and fma kernels.
-StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile);
+// For the other kernels. `on_grid` says that every block's first row is a multiple of `tile`.
+StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int tile, bool on_grid = true);
 
 }  // namespace splitk

@@ -24,12 +24,14 @@ struct Workspace {
   int64_t bytes = 0;
 };
 
-enum class Kernel : uint8_t { kCpu, kWgmma, kStagedWgmma, kMma, kFma, kGemv };
+enum class Kernel : uint8_t { kCpu, kWgmma, kStagedWgmma, kMma, kFusedMma, kFma, kGemv };
 
 constexpr const char* NameOf(Kernel kernel) {
-  constexpr const char* kNames[] = {"cpu", "wgmma", "staged_wgmma", "mma", "fma", "gemv"};
+  constexpr const char* kNames[] = {"cpu", "wgmma", "staged_wgmma", "mma", "fused_mma", "fma", "gemv"};
   return kNames[static_cast<int>(kernel)];
 }
+
+constexpr bool OnMmaSync(Kernel kernel) { return kernel == Kernel::kMma || kernel == Kernel::kFusedMma; }
 
 // On a CPU, a tile's sums and one block of each operand stay in a core's L2 cache up to this many rows and columns.
 constexpr int kMaxCpuTile = 144;

@@ -10,7 +10,8 @@
 namespace splitk {
 
 constexpr int kMaxBatchAxes = 6;
-constexpr int kMaxBlocks = 64;                 // Of one operand.
+constexpr int kMaxBlocks = 64;  // Of one operand.
+constexpr int kMaxGpuBlocks = 4;
 constexpr int64_t kMaxExtent = 2'000'000'000;  // Of M, N, K and the whole batch, each.
 
 // The values of these three are stored in exported programs.
@@ -120,6 +121,8 @@ struct Problem {
     for (int axis = 0; axis < batch.rank; ++axis) count *= batch.stride[role][axis] != 0 ? batch.size[axis].value() : 1;
     return count;
   }
+
+  bool has_loads() const { return loads[kA].present() || loads[kB].present(); }
 
   // What operand kA or kB is multiplied as.
   DType type(Role role) const { return loads[role].present() ? loads[role].type : (role == kA ? a : b).dtype; }

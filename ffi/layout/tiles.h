@@ -8,9 +8,11 @@
 namespace splitk {
 
 // An 8-bit operand, whose format is chosen at run time, is always on the kernel's rows. A bf16 operand beside an f32
-// one is widened as it is read, except on the rows of wgmma, where the f32 one is split.
+// one is widened as it is read, except on the rows of wgmma, where the f32 one is split. tf32 holds every 16-bit
+// number, so the fused kernel has no 16-bit tiles.
 inline Math MathOf(const Problem& problem, Kernel kernel) {
-  const Math math = FindTypePair(problem.a.dtype, problem.b.dtype)->math;
+  const Math math = FindTypePair(problem.type(kA), problem.type(kB))->math;
+  if (kernel == Kernel::kFusedMma && (math == Math::kF16 || math == Math::kBF16)) return Math::kTf32;
   if (math != Math::kTf32) return math;
   if (problem.highest) return Math::kTf32x3;
   return kernel == Kernel::kWgmma && problem.a.dtype == DType::kBF16 ? Math::kSplitBF16 : math;
@@ -43,8 +45,7 @@ struct Tile {
   int rows, cols;
 
   constexpr int accumulator_registers() const {
-    return (kernel == Kernel::kMma ? rows * cols / 32 : cols / 2) *
-           (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
+    return (OnMmaSync(kernel) ? rows * cols / 32 : cols / 2) * (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
   }
 
   constexpr bool widens() const { return math == Math::kByteF16 || math == Math::kByteBF16; }
@@ -69,7 +70,8 @@ struct Tile {
 
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
   constexpr bool total_in_registers() const {
-    if (kernel == Kernel::kMma && math == Math::kTf32x3) return accumulator_registers() <= 16;
+    if (kernel == Kernel::kFusedMma || (kernel == Kernel::kMma && math == Math::kTf32x3))
+      return accumulator_registers() <= 16;
     return accumulator_registers() <= (kernel != Kernel::kWgmma || rewrites_b() ? 32 : widens() ? 16 : 64);
   }
 
@@ -88,6 +90,7 @@ struct Tile {
   constexpr int registers() const {
     if (kernel == Kernel::kFma) return math == Math::kF64 ? 128 : 80;
     const int sums = accumulator_registers();
+    if (kernel == Kernel::kFusedMma) return sums <= 16 || (sums <= 32 && math == Math::kTf32) ? 128 : 168;
     if (kernel == Kernel::kStagedWgmma) return sums > 32 || math == Math::kTf32x3 ? 168 : 144;
     if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
     if (rewrites_b()) return sums <= 4 ? 128 : 144;
@@ -107,6 +110,8 @@ struct Tile {
 #define SPLITK_MMA(math, rows, cols) {Kernel::kMma, math, rows, cols}
 #define SPLITK_MMA_TILES(math) SPLITK_MMA(math, 32, 8), SPLITK_MMA(math, 64, 32)
 #define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 48, 40)
+#define SPLITK_FUSED(math, rows, cols) {Kernel::kFusedMma, math, rows, cols}
+#define SPLITK_FUSED_TILES(math) SPLITK_FUSED(math, 16, 16), SPLITK_FUSED(math, 32, 32)
 
 constexpr Tile kTiles[] = {
     SPLITK_WGMMA_TILES(Math::kF16), SPLITK_WGMMA(Math::kF16, 128), SPLITK_WGMMA(Math::kF16, 256),
@@ -130,6 +135,8 @@ constexpr Tile kTiles[] = {
     SPLITK_MMA_TILES(Math::kByteBF16), SPLITK_MMA(Math::kByteBF16, 64, 16),
     SPLITK_MMA_TILES(Math::kFp8), SPLITK_MMA(Math::kFp8, 64, 16),
     SPLITK_MMA_TILES(Math::kInt8), SPLITK_MMA(Math::kInt8, 64, 16),
+    SPLITK_FUSED_TILES(Math::kTf32), SPLITK_FUSED(Math::kTf32, 48, 40), SPLITK_FUSED_TILES(Math::kTf32x3),
+    SPLITK_FUSED_TILES(Math::kF64), SPLITK_FUSED(Math::kF64, 48, 24),
 };
 // clang-format on
 
@@ -140,6 +147,8 @@ constexpr Tile kTiles[] = {
 #undef SPLITK_MMA
 #undef SPLITK_MMA_TILES
 #undef SPLITK_FITTED_TILES
+#undef SPLITK_FUSED
+#undef SPLITK_FUSED_TILES
 
 constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
 

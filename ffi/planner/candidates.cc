@@ -48,6 +48,12 @@ class Lister {
   }
 
   void ListTiles() {
+    if (p_.has_loads()) {
+      for (const Tile& tile : kTiles) {
+        if (tile.kernel == Kernel::kFusedMma && tile.math == MathOf(p_, tile.kernel)) ListMma(tile);
+      }
+      return;
+    }
     if (SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
     const bool wgmma =
         device_.hopper && Mappable(p_, kA) && Mappable(p_, kB) && WgmmaTakes(p_.a.dtype, p_.b.dtype, MnMajor(p_.b));
@@ -114,7 +120,7 @@ class Lister {
     for (int warps_m = 1; warps_m <= kMathWarps; ++warps_m) {
       for (int warps_n = 1; warps_m * warps_n <= kMathWarps; ++warps_n) {
         if (!Snug(p_.m, tile.rows, warps_m) || !Snug(p_.n, tile.cols, warps_n)) continue;
-        Plan plan = Tiled(Kernel::kMma, tile.rows, tile.cols, warps_m, warps_n);
+        Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, warps_m, warps_n);
         plan.k_warps = options_.batch_invariant ? 1 : kMathWarps / (warps_m * warps_n);
         if (Rereads(plan)) continue;
         ListSplits(plan);
@@ -247,8 +253,8 @@ class Lister {
     const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
     const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;
     int depth = plan.kernel == Kernel::kFma ? kUnit : TileOf(p_, plan).step_k() * plan.k_warps;
-    const auto padded = [](const Matrix& matrix, int64_t bytes, int tile) {
-      return MnMajor(matrix) ? bytes : tile * SizeOf(matrix.dtype);
+    const auto padded = [&](const Matrix& matrix, int64_t bytes, int tile) {
+      return MnMajor(matrix) || p_.has_loads() ? bytes : tile * SizeOf(matrix.dtype);
     };
     const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
     const int64_t bytes =
@@ -302,7 +308,8 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
   Lister(problem, false, device, workspace_bytes, plans).ListTiles();
   const bool swap_changes_nothing =
       problem.m == problem.n && problem.a.dtype == problem.b.dtype && MnMajor(problem.a) == MnMajor(problem.b);
-  if (!problem.symmetric && !swap_changes_nothing) Lister(problem, true, device, workspace_bytes, plans).ListTiles();
+  if (problem.has_loads() || !(problem.symmetric || swap_changes_nothing))
+    Lister(problem, true, device, workspace_bytes, plans).ListTiles();
   if (plans.empty()) Explain(problem, device, workspace_bytes);
   return plans;
 }

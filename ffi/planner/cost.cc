@@ -137,8 +137,8 @@ class Model {
                         (o.flat ? o.line_bytes * plan_.stage_k / 2048.0 : lines / 4 * CeilDiv(o.line_bytes + 15, 256));
       }
     };
-    add(g_.a, rows_, 1);
-    add(g_.b, cols_, loads_b_);
+    for (const Part& part : g_.parts) add(part.layout, part.tile, part.role == kA ? 1 : loads_b_);
+    if (g_.parts.empty()) add(g_.a, rows_, 1), add(g_.b, cols_, loads_b_);
     return time;
   }
 

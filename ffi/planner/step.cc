@@ -81,6 +81,11 @@ Step Mma(const Tile& tile, const Plan& plan, const Geometry& g) {
             .turns = g.common_index < 0            ? 2.0
                      : g.common_index == kReadOnce ? 1.5
                                                    : 1.0};
+  if (tile.kernel == Kernel::kFusedMma) {
+    // An address, a subtraction and perhaps a multiplication for each element.
+    step.instructions += each * (a_count + b_count) * 8 * (tile.math == Math::kF64 ? 4 : 2);
+    if (g.common_index < 0) step.turns *= 2;
+  }
   if (tile.math == Math::kF64) {
     step.tensor_cycles = each * fragments * 64;
   } else {
@@ -106,7 +111,7 @@ Step StepOf(const Problem& problem, const Plan& plan, const Geometry& geometry) 
   const Tile tile = TileOf(problem, plan);
   if (plan.kernel == Kernel::kWgmma) return Wgmma(tile, plan, geometry);
   if (plan.kernel == Kernel::kStagedWgmma) return StagedWgmma(tile, plan, geometry);
-  return plan.kernel == Kernel::kMma ? Mma(tile, plan, geometry) : Fma(plan, geometry);
+  return OnMmaSync(plan.kernel) ? Mma(tile, plan, geometry) : Fma(plan, geometry);
 }
 
 }  // namespace splitk

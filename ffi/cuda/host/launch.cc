@@ -121,21 +121,20 @@ WgmmaParams WgmmaParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
   return params;
 }
 
-StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
-  StagedParams params{};
-  for (Role role : {kA, kB}) {
-    const StagedOperand& layout = role == kA ? g.a : g.b;
-    params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
-    StagedSource& source = params.sources[role];
-    source.layout = layout;
-    source.data = static_cast<const char*>((role == kA ? p.a : p.b).data);
-    source.end = source.data + p.elements(role) * layout.element_bytes;
-    source.row_bytes = layout.mn_major ? layout.element_bytes : layout.line_stride;
-    source.k_bytes = layout.mn_major ? layout.line_stride : layout.element_bytes;
-    source.rows = static_cast<int>(role == kA ? p.m : p.n);
-    source.tile = role == kA ? plan.tile_rows : plan.tile_cols;
-    source.segment = Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX);
-  }
+StagedSource SourceOf(const Problem& p, Role role, const StagedOperand& layout, int tile) {
+  StagedSource source{};
+  source.layout = layout;
+  source.data = static_cast<const char*>((role == kA ? p.a : p.b).data);
+  source.end = source.data + p.elements(role) * layout.element_bytes;
+  source.row_bytes = layout.mn_major ? layout.element_bytes : layout.line_stride;
+  source.k_bytes = layout.mn_major ? layout.line_stride : layout.element_bytes;
+  source.rows = static_cast<int>(role == kA ? p.m : p.n);
+  source.tile = tile;
+  source.segment = Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX);
+  return source;
+}
+
+void SetWarps(const Plan& plan, const Geometry& g, TiledParams& params) {
   const auto along = [&](int tile, int warp) {
     return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : CeilDiv(tile, warp));
   };
@@ -143,6 +142,37 @@ StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& 
   params.common_index = g.common_index;
   params.warps_m = along(plan.tile_rows, plan.warp_rows);
   params.warps_n = along(plan.tile_cols, plan.warp_cols);
+}
+
+StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  StagedParams params{};
+  SetWarps(plan, g, params);
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
+    params.sources[role] = SourceOf(p, role, layout, role == kA ? plan.tile_rows : plan.tile_cols);
+  }
+  return params;
+}
+
+FusedParams FusedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  FusedParams params{};
+  SetWarps(plan, g, params);
+  for (Role role : {kA, kB}) {
+    params.stored[role] = (role == kA ? p.a : p.b).dtype;
+    params.types[role] = p.type(role);
+    params.shifts[role] = p.loads[role].shift;
+  }
+  for (const Part& part : g.parts) {
+    const Problem own = AsOperand(p, part.role, part.slot);
+    const bool weights = part.slot == kWeightsSlot;
+    const int index = weights ? FusedParams::kBlocks + part.role : part.role * kMaxGpuBlocks + part.slot;
+    FusedPart& to = params.parts[index];
+    to.source = SourceOf(own, kA, part.layout, part.tile);
+    to.first_row = part.first_row;
+    std::ranges::copy(own.batch.stride[kA], to.batch_stride);
+    if (!weights) params.steps[index] = MapOperand(own, kA, part.layout, false, params.maps[index]);
+  }
   return params;
 }
 
@@ -188,6 +218,8 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
   };
   if (plan.kernel == Kernel::kWgmma) {
     start(WgmmaKernel(TileOf(p, plan)), WgmmaParamsOf(p, plan, g));
+  } else if (plan.kernel == Kernel::kFusedMma) {
+    start(FusedMmaKernel(TileOf(p, plan)), FusedParamsOf(p, plan, g));
   } else {
     start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }

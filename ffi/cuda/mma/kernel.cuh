@@ -31,9 +31,14 @@ SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
   }
 }
 
-template <Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
-__global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ StagedParams p) {
-  using WarpMath = WarpMathOf<kMath, kRows, kCols, kStepK / 16>;
+// In place of a format, for the fused kernel's loop that has no branch: see kPlainLoads.
+struct PlainLoads {};
+
+// The fused kernel is this one with parameters, a loader and readers of its own.
+template <class Params, Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
+__global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params p) {
+  constexpr bool kFused = std::is_same_v<Params, FusedParams>;
+  using WarpMath = WarpMathOf<Params, kMath, kRows, kCols, kStepK / 16>;
   using Acc = typename WarpMath::Acc;
   constexpr bool kReadsOnce = Tile{Kernel::kMma, kMath, kRows * kFragmentRows, kCols * kFragmentCols}.reads_once();
   PrefetchMaps(p);
@@ -56,7 +61,7 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Staged
     Runs runs = p.schedule.partition.RunsOf(block.units);
     RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
     const auto order_columns = [&] {
-      if constexpr (std::is_same_v<Acc, float> && kCols > 1) {
+      if constexpr (!kFused && std::is_same_v<Acc, float> && kCols > 1) {
         if (p.sources[kB].layout.format.reading == Reading::kRowPairs) OrderColumns<kRows, kCols>(sums);
       }
     };
@@ -89,7 +94,14 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Staged
     for (int run = 0; run < runs.count(); ++run) {
       run_end = min(run_end + runs.Next() * kUnit, slice.end);
       const int run_begin = k;
-      if (kReadsOnce && common_index == kReadOnce) {
+      if constexpr (kFused) {
+        const int end = run_end;
+        run_end = min(end, slice.end / kUnit * kUnit);
+        if (common_index == kPlainLoads) multiply_run(PlainLoads{}, PlainLoads{}, true);
+        run_end = end;
+        const auto left = [&] { return slice.end - stage_begin; };
+        multiply_run(left, left, wanted);
+      } else if (kReadsOnce && common_index == kReadOnce) {
         if constexpr (kReadsOnce) multiply_run(p.sources[kA].layout.format, SameAsA{}, true);
       } else if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
         multiply_run(p.sources[kA].layout.format, p.sources[kB].layout.format, wanted);
@@ -109,13 +121,15 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Staged
 }
 
 // Compiles the tiles of the given kinds of arithmetic. They are spread over several files, which build in parallel.
-template <Math... kMaths>
+template <Kernel kKernel, Math... kMaths>
 const void* FindMmaKernel(const Tile& tile) {
   return FindTile(tile, [](auto index) -> const void* {
     constexpr Tile kTile = kTiles[index];
-    if constexpr (kTile.kernel == Kernel::kMma && ((kTile.math == kMaths) || ...)) {
-      return reinterpret_cast<const void*>(SplitKMma<kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols,
-                                                     kTile.step_k(), kTile.total_in_registers(), kTile.registers()>);
+    if constexpr (kTile.kernel == kKernel && ((kTile.math == kMaths) || ...)) {
+      using Params = std::conditional_t<kKernel == Kernel::kFusedMma, FusedParams, StagedParams>;
+      return reinterpret_cast<const void*>(
+          SplitKMma<Params, kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
+                    kTile.total_in_registers(), kTile.registers()>);
     }
     return nullptr;
   });

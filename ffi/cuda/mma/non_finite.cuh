@@ -5,11 +5,18 @@
 
 namespace splitk {
 
+// A function from k to an element of one row of an operand, straight from global memory.
+SPLITK_DEVICE auto RowOf(const StagedParams& p, Role role, uint32_t entry, int row) {
+  const StagedSource& source = p.sources[role];
+  const char* const first = RowAddress(source, p.to.batch, p.to.batch.stride[role], entry, row);
+  return [first, &source](int k) { return LoadAs<float>(first + k * source.k_bytes, source.layout.format.dtype, 0); };
+}
+
 // Redoes every sum of one run that is not finite in plain f32, straight from global memory, so that Inf, NaN and
 // overflow behave as they do there. The warp's steps start at `steps.begin` and are `stride` apart.
-template <int kRows, int kCols, int kStepK>
-SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedParams& p, const Block& block, int row,
-                                 int col, Range steps, int stride) {
+template <int kRows, int kCols, int kStepK, class Params>
+SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const Params& p, const Block& block, int row, int col,
+                                 Range steps, int stride) {
   constexpr int kCount = kRows * kCols * 4;
   // Sums outside the result come from whatever lay in shared memory, and must not start the slow path.
   const Place<4> first(p.to, block.row + row, block.col + col, Lane());
@@ -29,18 +36,13 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const StagedPa
   for (int i = 0; i < kCount; ++i) {
     const int m = row_of(i), n = col_of(i);
     if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
-    const StagedSource &a = p.sources[kA], &b = p.sources[kB];
-    const char* const a_row = RowAddress(a, p.to.batch, kA, block.entry, m);
-    const char* const b_row = RowAddress(b, p.to.batch, kB, block.entry, n);
+    const auto a = RowOf(p, kA, block.entry, m), b = RowOf(p, kB, block.entry, n);
     float sum = 0;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end && sum == sum; step += stride) {
       const int end = min(step + kStepK, steps.end);
 #pragma unroll 4
-      for (int k = step; k < end; ++k) {
-        sum = fmaf(LoadAs<float>(a_row + k * a.k_bytes, a.layout.format.dtype, 0),
-                   LoadAs<float>(b_row + k * b.k_bytes, b.layout.format.dtype, 0), sum);
-      }
+      for (int k = step; k < end; ++k) sum = fmaf(a(k), b(k), sum);
     }
     copy[i] = sum;
   }

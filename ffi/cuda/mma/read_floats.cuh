@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "ffi/cuda/mma/read_halves.cuh"
 #include "ffi/cuda/pipeline/widen.cuh"
@@ -57,9 +58,10 @@ class FloatReader : HalfReader<kRole> {
 };
 
 // The f64 instruction is 4 deep: a lane holds k = t, t + 4, and so on.
+template <Role kRole>
 class DoubleReader : Cursor {
  public:
-  SPLITK_DEVICE DoubleReader(const StagedParams& p, Role role, const Block& block, int row) : Cursor(p, role, block) {
+  SPLITK_DEVICE DoubleReader(const StagedParams& p, const Block& block, int row) : Cursor(p, kRole, block) {
     Place(row + Lane() / 4, Lane() % 4);
   }
 
@@ -70,6 +72,12 @@ class DoubleReader : Cursor {
       for (int i = 0; i < kStrips * kValues; ++i) r[i % kStrips][i / kStrips] = element(i % kStrips, i / kStrips * 4);
     });
   }
+};
+
+// The reader of kStrips strips as Real, for a kernel with these parameters.
+template <class Params, class Real, Role kRole, int kStrips>
+struct ReaderOf {
+  using Type = std::conditional_t<std::is_same_v<Real, double>, DoubleReader<kRole>, FloatReader<kRole>>;
 };
 
 }  // namespace splitk

@@ -2,6 +2,8 @@
 
 namespace splitk {
 
-const void* MmaKernelWide(const Tile& tile) { return FindMmaKernel<Math::kTf32, Math::kTf32x3, Math::kF64>(tile); }
+const void* MmaKernelWide(const Tile& tile) {
+  return FindMmaKernel<Kernel::kMma, Math::kTf32, Math::kTf32x3, Math::kF64>(tile);
+}
 
 }  // namespace splitk

@@ -95,41 +95,42 @@ class Int8Math {
   ByteReader<kB> b_;
 };
 
-class FloatMath {
- public:
-  using Acc = float;
+// d += the product of strips a[0] and a[1] with strip b.
+SPLITK_DEVICE void MultiplyTf32(float (&d)[4], const float (*a)[4], const float (&b)[4]) {
+  const auto bits = [](float x) { return __float_as_uint(x); };
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    ptx::MmaTf32(d, bits(a[0][i]), bits(a[1][i]), bits(a[0][i + 1]), bits(a[1][i + 1]), bits(b[i]), bits(b[i + 1]));
+  }
+}
 
-  SPLITK_DEVICE FloatMath(const StagedParams& p, const Block& block, int row, int col)
+template <class Params, class Real, int kRows, int kCols>
+class RealMath {
+ public:
+  using Acc = Real;
+
+  SPLITK_DEVICE RealMath(const Params& p, const Block& block, int row, int col)
       : a_(p, block, row), b_(p, block, col) {}
 
  protected:
-  // d += the product of strips a[0] and a[1] with strip b.
-  static SPLITK_DEVICE void Multiply(float (&d)[4], const float (*a)[4], const float (&b)[4]) {
-    const auto bits = [](float x) { return __float_as_uint(x); };
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      ptx::MmaTf32(d, bits(a[0][i]), bits(a[1][i]), bits(a[0][i + 1]), bits(a[1][i + 1]), bits(b[i]), bits(b[i + 1]));
-    }
-  }
-
-  FloatReader<kA> a_;
-  FloatReader<kB> b_;
+  typename ReaderOf<Params, Real, kA, 2 * kRows>::Type a_;
+  typename ReaderOf<Params, Real, kB, kCols>::Type b_;
 };
 
-template <int kRows, int kCols, int kDepth>
-struct Tf32Math : FloatMath {
-  using FloatMath::FloatMath;
+template <class Params, int kRows, int kCols, int kDepth>
+struct Tf32Math : RealMath<Params, float, kRows, kCols> {
+  using RealMath<Params, float, kRows, kCols>::RealMath;
 
   template <class A, class B>
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
     LoadBoth(
-        a, b, b_format, [&] { a_.Load<true>(a_format, a, stage, k); },
-        [&](auto format) { b_.Load<true>(format, b, stage, k); });
+        a, b, b_format, [&] { this->a_.template Load<true>(a_format, a, stage, k); },
+        [&](auto format) { this->b_.template Load<true>(format, b, stage, k); });
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols);
-      if (Needed<B>(f / kCols, f % kCols)) Multiply(sums[f], a[d] + f / kCols * 2, b[d][f % kCols]);
+      if (Needed<B>(f / kCols, f % kCols)) MultiplyTf32(sums[f], a[d] + f / kCols * 2, b[d][f % kCols]);
     }
   }
 };
@@ -146,9 +147,9 @@ SPLITK_DEVICE void SplitTf32(float x, float& high, float& low) {
 //  - The two cross terms are made apart and then added, so swapping the operands changes no bit.
 //  - Each step's result is added outside the tensor core, which would truncate.
 // Inf, NaN and numbers that round up to Inf all make a sum that is not finite, and the kernel then redoes it.
-template <int kRows, int kCols, int kDepth>
-struct Tf32x3Math : FloatMath {
-  using FloatMath::FloatMath;
+template <class Params, int kRows, int kCols, int kDepth>
+struct Tf32x3Math : RealMath<Params, float, kRows, kCols> {
+  using RealMath<Params, float, kRows, kCols>::RealMath;
 
   static SPLITK_DEVICE void Split(const float (&x)[4], float (&high)[4], float (&low)[4]) {
 #pragma unroll
@@ -159,8 +160,8 @@ struct Tf32x3Math : FloatMath {
   SPLITK_DEVICE void Step(float (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
     LoadBoth(
-        a, b, b_format, [&] { a_.Load<false>(a_format, a, stage, k); },
-        [&](auto format) { b_.Load<false>(format, b, stage, k); });
+        a, b, b_format, [&] { this->a_.template Load<false>(a_format, a, stage, k); },
+        [&](auto format) { this->b_.template Load<false>(format, b, stage, k); });
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       float a_high[kRows * 2][4], a_low[kRows * 2][4];
@@ -181,9 +182,9 @@ struct Tf32x3Math : FloatMath {
         for (int i = 0; i < kRows; ++i) {
           if (!Needed<B>(i, j)) continue;
           float first[4] = {}, second[4] = {}, main[4] = {};
-          Multiply(first, a_low + 2 * i, b_high);
-          Multiply(second, a_high + 2 * i, b_low);
-          Multiply(main, a_high + 2 * i, b_high);
+          MultiplyTf32(first, a_low + 2 * i, b_high);
+          MultiplyTf32(second, a_high + 2 * i, b_low);
+          MultiplyTf32(main, a_high + 2 * i, b_high);
 #pragma unroll
           for (int e = 0; e < 4; ++e) sums[i * kCols + j][e] += fmaf(first[e] + second[e], 1 / kLowScale, main[e]);
         }
@@ -192,19 +193,15 @@ struct Tf32x3Math : FloatMath {
   }
 };
 
-template <int kRows, int kCols, int kDepth>
-class DoubleMath {
-  DoubleReader a_, b_;
+template <class Params, int kRows, int kCols, int kDepth>
+class DoubleMath : public RealMath<Params, double, kRows, kCols> {
   int below_;  // How far under the diagonal of a symmetric result the tile starts.
   // A large tile has the registers for one instruction's depth at a time.
   static constexpr int kValues = kRows * kCols > 8 ? 1 : kRows * kCols > 2 ? 2 : 4;
 
  public:
-  using Acc = double;
-
-  SPLITK_DEVICE DoubleMath(const StagedParams& p, const Block& block, int row, int col)
-      : a_(p, kA, block, row),
-        b_(p, kB, block, col),
+  SPLITK_DEVICE DoubleMath(const Params& p, const Block& block, int row, int col)
+      : RealMath<Params, double, kRows, kCols>(p, block, row, col),
         below_(Uniform(p.to.mirror ? block.row + row - block.col - col : -1)) {}
 
   template <class A, class B>
@@ -227,8 +224,8 @@ class DoubleMath {
     for (int part = 0; part < 16 * kDepth; part += 4 * kValues) {
       double a[kRows * 2][kValues], b[kCols][kValues];
       LoadBoth(
-          a, b, b_format, [&] { a_.Load(a_format, a, stage, k + part); },
-          [&](auto format) { b_.Load(format, b, stage, k + part); });
+          a, b, b_format, [&] { this->a_.Load(a_format, a, stage, k + part); },
+          [&](auto format) { this->b_.Load(format, b, stage, k + part); });
 #pragma unroll
       for (int n = 0; n < kValues * kRows * kCols; ++n) {
         const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols, j = f % kCols;
@@ -240,11 +237,12 @@ class DoubleMath {
 };
 
 // In the order of Math's values.
-template <Math kMath, int... kShape>
+template <class Params, Math kMath, int... kShape>
 using WarpMathOf = std::tuple_element_t<
     static_cast<int>(kMath),
-    std::tuple<HalfMath<false, false, false, kShape...>, HalfMath<true, false, false, kShape...>, Tf32Math<kShape...>,
-               Tf32x3Math<kShape...>, DoubleMath<kShape...>, HalfMath<false, true, false, kShape...>,
-               HalfMath<true, true, false, kShape...>, HalfMath<false, true, true, kShape...>, Int8Math<kShape...>>>;
+    std::tuple<HalfMath<false, false, false, kShape...>, HalfMath<true, false, false, kShape...>,
+               Tf32Math<Params, kShape...>, Tf32x3Math<Params, kShape...>, DoubleMath<Params, kShape...>,
+               HalfMath<false, true, false, kShape...>, HalfMath<true, true, false, kShape...>,
+               HalfMath<false, true, true, kShape...>, Int8Math<kShape...>>>;
 
 }  // namespace splitk

@@ -18,10 +18,10 @@ SPLITK_DEVICE Range ElementsOf(const Schedule& schedule, const Block& block) {
 }
 
 // The address of element (row, 0).
-SPLITK_DEVICE const char* RowAddress(const StagedSource& source, const Batch& batch, Role role, uint32_t entry,
-                                     int row) {
+SPLITK_DEVICE const char* RowAddress(const StagedSource& source, const Batch& batch,
+                                     const int64_t (&strides)[kMaxBatchAxes], uint32_t entry, int row) {
   const char* address = source.data + row * source.row_bytes;
-  if (entry != 0) address += batch.Offset(role, entry) * source.layout.element_bytes;
+  if (entry != 0) address += batch.Offset(strides, entry) * source.layout.element_bytes;
   return address;
 }
 
@@ -113,15 +113,14 @@ struct Lines {
   }
 };
 
-// Starts the copies of `depth` of K from `k` on. By one whole warp.
-SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& block, int k, int depth,
-                               const Ring& ring) {
-  const StagedSource& source = p.sources[role];
+// Starts the copies of `depth` of K from `k` on, for the rows from `row` on. By one whole warp.
+SPLITK_DEVICE void LoadArray(const TiledParams& p, const StagedSource& source, const CUtensorMap& map,
+                             const BatchSteps& steps, const int64_t (&strides)[kMaxBatchAxes], const Block& block,
+                             int row, int k, int depth, const Ring& ring) {
   const StagedOperand& layout = source.layout;
-  const int row = role == kA ? block.row : block.col;
   const uint32_t part = ring.address() + layout.offset;
   if (SPLITK_HOPPER && layout.copy == Copy::kTmaTensor) {
-    const int entry = p.steps[role].CoordinateOf(p.to.batch, block.entry);
+    const int entry = steps.CoordinateOf(p.to.batch, block.entry);
     // Swizzled boxes follow each other along the lines. Padded ones hold a unit of K each, or all of K's lines.
     const int count = layout.swizzled   ? CeilDiv(layout.mn_major ? source.tile : depth, kSwizzledLine)
                       : layout.mn_major ? CeilDiv(depth, kUnit)
@@ -132,7 +131,7 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
       ptx::ExpectBytes(ring.full(), count * layout.box_bytes());
 #pragma unroll 1
       for (int box = 0; box < count; ++box) {
-        ptx::CopyBox(part + box * layout.box_step(), &p.maps[role], along, segment, line, entry, ring.full(),
+        ptx::CopyBox(part + box * layout.box_step(), &map, along, segment, line, entry, ring.full(),
                      ptx::CachePolicy(layout.evict_first));
         layout.swizzled ? along += kSwizzledLine : line += kUnit;
       }
@@ -140,7 +139,7 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
     return;
   }
 
-  const char* const from = RowAddress(source, p.to.batch, role, block.entry, row) + k * source.k_bytes;
+  const char* const from = RowAddress(source, p.to.batch, strides, block.entry, row) + k * source.k_bytes;
   const uint32_t shift = layout.Shift(from), head = shift % 16;
   const uint64_t policy = ptx::CachePolicy(layout.evict_first);
   const int padded = min(RoundUp(depth, kUnit), p.stage_k), size = layout.element_bytes;
@@ -172,19 +171,31 @@ SPLITK_DEVICE void LoadOperand(const StagedParams& p, Role role, const Block& bl
   lines.ClearAfter((padded - depth) * (layout.mn_major ? layout.pitch : size));
 }
 
-template <class Acc>
-SPLITK_DEVICE void LoadSlice(const StagedParams& p, const Block& block, const BlockReducer<Acc>& reducer, int warp) {
+// `load(k, depth, ring)` starts one stage's copies.
+template <class Acc, class Load>
+SPLITK_DEVICE void LoadStages(const TiledParams& p, const Block& block, const BlockReducer<Acc>& reducer, int warp,
+                              Load load) {
   const Range slice = ElementsOf(p.schedule, block);
   Ring ring(p.schedule, warp);
-  Produce<kStagedArrivals>(p.schedule, reducer, ring, warp, (slice.size() + p.stage_k - 1) >> (__ffs(p.stage_k) - 1),
-                           [&](int index) {
-                             const int k = slice.begin + index * p.stage_k, depth = min(p.stage_k, slice.end - k);
-                             LoadOperand(p, kA, block, k, depth, ring);
-                             if (!block.diagonal) LoadOperand(p, kB, block, k, depth, ring);
-                             __syncwarp();
-                             ptx::ArriveAfterCopies(ring.full());
-                             if (ptx::Elect()) ptx::Arrive(ring.full());
-                           });
+  const int stages = (slice.size() + p.stage_k - 1) >> (__ffs(p.stage_k) - 1);
+  Produce<kStagedArrivals>(p.schedule, reducer, ring, warp, stages, [&](int index) {
+    const int k = slice.begin + index * p.stage_k;
+    load(k, min(p.stage_k, slice.end - k), ring);
+    __syncwarp();
+    ptx::ArriveAfterCopies(ring.full());
+    if (ptx::Elect()) ptx::Arrive(ring.full());
+  });
+}
+
+template <class Acc>
+SPLITK_DEVICE void LoadSlice(const StagedParams& p, const Block& block, const BlockReducer<Acc>& reducer, int warp) {
+  LoadStages(p, block, reducer, warp, [&](int k, int depth, const Ring& ring) {
+    const auto load = [&](Role role, int row) {
+      LoadArray(p, p.sources[role], p.maps[role], p.steps[role], p.to.batch.stride[role], block, row, k, depth, ring);
+    };
+    load(kA, block.row);
+    if (!block.diagonal) load(kB, block.col);
+  });
 }
 
 SPLITK_DEVICE void PrefetchMaps(const StagedParams& p) {
