@@ -1,5 +1,6 @@
 """Shapes that nobody chose. This module needs neither JAX nor PyTorch."""
 
+import dataclasses
 import math
 import random
 
@@ -57,6 +58,18 @@ def draw_unusual_shapes(seed: int, count: int) -> list[Shape]:
         shape = _named(kind, batch, m, n, k, layout, a, b, out, precision)
         if 1e6 < shape.nbytes < 600e6 and shape.flops < 6e10 and batch * m * n < 2**21:
             shapes.append(shape)
+    return shapes
+
+
+def draw_loaded_shapes(seed: int, count: int) -> list[Shape]:
+    """Gram matrices of 10 MB to 300 MB and up to 128 columns, for the fused kernel."""
+    dice = _Dice(seed)
+    shapes = []
+    for _ in range(count):
+        (dtype, precision), n = dice.choice(_FAST + _PRECISE), dice.size(6, 128, dice.choice([1, 1, 8]))
+        k, out = dice.size(10e6, 300e6) // (n * ITEM_BYTES[dtype]), "f64" if dtype == "f64" else "f32"
+        shape = _named("loaded", 1, n, n, k, "TN", dtype, "=a", out, precision)
+        shapes.append(dataclasses.replace(shape, load=dice.choice(["s", "w", "sw", "y", "wy"])))
     return shapes
 
 

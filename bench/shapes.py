@@ -26,7 +26,8 @@ class Shape:
     """`batch` products of [m, k] with [k, n].
 
     `layout` has a letter for each operand: N is stored as written, and T transposed. A `b` of "=a" passes one array
-    twice. `shared` names an operand that has no batch axis; the other is then mapped with `vmap`.
+    twice. `shared` names an operand that has no batch axis; the other is then mapped with `vmap`. Only the planner's
+    sweeps use `load`, a letter for each thing that a Gram matrix takes in: a shift, weights, y as its last column.
     """
 
     group: str
@@ -41,6 +42,7 @@ class Shape:
     out: str
     precision: str = "default"
     shared: str = ""
+    load: str = ""
 
     def __str__(self) -> str:
         sizes = [self.batch] * (self.batch > 1) + [self.m, self.n, self.k]

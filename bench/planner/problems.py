@@ -1,27 +1,48 @@
 """Shapes as the planner sees them."""
 
+from collections.abc import Mapping
+
 from bench.shapes import DTYPE_NAMES, Shape
 from jax_splitk import Config, _planner
 from jax_splitk._lowering.workspace import workspace_bytes
 
+M, N, K, BATCH = 0, 1, 2, 4
 
-def call_of(shape: Shape, addresses: tuple[int, int, int] = (0, 0, 0), batch_invariant: bool = False) -> _planner.Call:
-    """The custom call for a shape, with the addresses of a, b and the result."""
 
-    def array(stored: tuple[tuple[int, ...], str], axes: tuple[int, int], letter: str, address: int) -> _planner.Array:
-        dims, dtype = stored
-        labels = [4] * (len(dims) - 2) + list(axes[::-1] if letter == "T" else axes)
-        return _planner.Array(DTYPE_NAMES[dtype], dims, labels, address)
+def arrays_of(shape: Shape) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The dimensions and short type name of each distinct array that the call reads."""
+    arrays = dict(zip("ab", shape.stored, strict=False))
+    if "y" in shape.load:
+        arrays |= {"a": ((shape.k, shape.m - 1), shape.a), "y": ((shape.k, 1), shape.a)}
+    vectors = {"s": ((shape.m,), shape.out), "w": ((shape.k,), shape.out)}
+    return arrays | {letter: vectors[letter] for letter in "sw" if letter in shape.load}
 
-    result = (shape.batch,) * (shape.batch > 1) + (shape.m, shape.n)
+
+def call_of(shape: Shape, addresses: Mapping[str, int] | None = None) -> _planner.Call:
+    """The custom call for a shape, with the addresses of its arrays and of "out"."""
+    arrays = arrays_of(shape) | {"out": ((shape.batch,) * (shape.batch > 1) + (shape.m, shape.n), shape.out)}
+
+    def array(name: str, *axes: int, letter: str = "N") -> _planner.Array:
+        dims, dtype = arrays[name]
+        labels = [BATCH] * (len(dims) - len(axes)) + list(axes[::-1] if letter == "T" else axes)
+        return _planner.Array(DTYPE_NAMES[dtype], dims, labels, addresses[name] if addresses else 0)
+
+    def load(rows: int) -> _planner.Load:
+        blocks = [array("y", K, rows)] if "y" in arrays else []
+        shift = array("s", rows) if "s" in arrays else None
+        return _planner.Load(
+            DTYPE_NAMES[shape.a], blocks, shift, array("w", K) if "w" in arrays and rows == M else None
+        )
+
     return _planner.Call(
         "gemm",
-        a=array(shape.stored[0], (0, 2), shape.layout[0], addresses[0]),
-        b=array(shape.stored[-1], (2, 1), shape.layout[1], addresses[1]),
-        out=array((result, shape.out), (0, 1), "N", addresses[2]),
+        a=array("a", M, K, letter=shape.layout[0]),
+        b=array("a" if shape.symmetric else "b", K, N, letter=shape.layout[1]),
+        out=array("out", M, N),
+        a_load=load(M) if shape.load else None,
+        b_load=load(N) if shape.load else None,
         highest=shape.precision == "highest",
         symmetric=shape.symmetric,
-        batch_invariant=batch_invariant,
     )
 
 

@@ -12,7 +12,7 @@ from jax_splitk import _planner
 
 FITTED = Path(__file__).with_name("sweeps")
 HELD_OUT = Path(__file__).with_name("held_out")
-_SHAPE_FIELDS = ("group", "batch", "m", "n", "k", "layout", "a", "b", "out", "precision")
+_SHAPE_FIELDS = ("group", "batch", "m", "n", "k", "layout", "a", "b", "out", "precision", "load")
 _FLAGS = ("swap", "mirror", "multicast", "workspace", "tma")
 _COUNTS = ("tile_rows", "tile_cols", "warp_rows", "warp_cols", "k_warps", "slices", "cluster", "runs")
 PLAN_FIELDS = (*_FLAGS, *_COUNTS, "stage_k", "stages", "workspace_bytes")
@@ -55,8 +55,10 @@ def read(folder: Path) -> list[Sweep]:
                 plan.kernel = path.name.removesuffix(".csv.xz")
                 for field in PLAN_FIELDS:
                     setattr(plan, field, row[field] == "1" if field in _FLAGS else int(row[field]))
-                times[path.parent.name, *(row[field] for field in _SHAPE_FIELDS)][plan] = float(row["microseconds"])
+                times[path.parent.name, *(row.get(field, "") for field in _SHAPE_FIELDS)][plan] = float(
+                    row["microseconds"]
+                )
     return [
-        Sweep(device, Shape(group, "", int(batch), int(m), int(n), int(k), *rest), plans)
-        for (device, group, batch, m, n, k, *rest), plans in times.items()
+        Sweep(device, Shape(group, "", int(batch), int(m), int(n), int(k), *rest, load=load), plans)
+        for (device, group, batch, m, n, k, *rest, load), plans in times.items()
     ]

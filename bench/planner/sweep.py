@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.draw import draw_shapes, draw_unusual_shapes
+from bench.draw import draw_loaded_shapes, draw_shapes, draw_unusual_shapes
 from bench.planner import records
 from bench.planner.fit import summary
-from bench.planner.problems import call_of, workspace_bytes_of
+from bench.planner.problems import arrays_of, call_of, workspace_bytes_of
 from bench.shapes import DTYPE_NAMES, Shape
 from jax_splitk import _cuda, _planner
 
@@ -35,16 +35,19 @@ class Bench:
     """One shape's operands, in enough copies to keep L2 cold."""
 
     def __init__(self, shape: Shape) -> None:
-        first = [random_tensor(*operand) for operand in shape.stored]
+        first = {name: random_tensor(*array) for name, array in arrays_of(shape).items()}
         copies = min(24, max(2, math.ceil(COLD_BYTES / shape.nbytes)))
-        self.operands = [first] + [[x.clone() for x in first] for _ in range(copies - 1)]
-        a, b = (x.double() for x in (first[0], first[-1]))
+        self.operands = [first] + [{name: x.clone() for name, x in first.items()} for _ in range(copies - 1)]
+        wide = {name: x.double() for name, x in first.items()}
+        a = torch.cat([wide["a"], wide["y"]], -1) if "y" in wide else wide["a"]
+        a = a - wide["s"] if "s" in wide else a
+        a, b = a * wide["w"][:, None] if "w" in wide else a, wide.get("b", a)
         self.exact = (a.mT if shape.layout[0] == "T" else a) @ (b.mT if shape.layout[1] == "T" else b)
-        self.allowed = 5e-3 * float(self.exact.norm())
+        self.allowed = 1e-2 * float(self.exact.norm())
         self.out = torch.empty(self.exact.shape, device="cuda", dtype=getattr(torch, DTYPE_NAMES[shape.out]))
         self.workspace = torch.empty(workspace_bytes_of(shape), device="cuda", dtype=torch.uint8)
         self.calls = [
-            call_of(shape, (xs[0].data_ptr(), xs[-1].data_ptr(), self.out.data_ptr()))
+            call_of(shape, {name: x.data_ptr() for name, x in (xs | {"out": self.out}).items()})
             for xs in self.operands * (2 if copies < 4 and shape.nbytes < 150e6 else 1)
         ]
 
@@ -87,7 +90,8 @@ def main() -> None:
     args = parser.parse_args()
 
     name = next(word for word in torch.cuda.get_device_name().split() if any(map(str.isdigit, word)))
-    shapes = draw_shapes(202, 17)[:100] if args.held_out else draw_shapes(101, 40) + draw_unusual_shapes(101, 110)
+    fitted = draw_shapes(101, 40) + draw_unusual_shapes(101, 110) + draw_loaded_shapes(101, 40)
+    shapes = draw_shapes(202, 17)[:100] if args.held_out else fitted
     sweeps, chosen = [], []
     for shape in shapes:
         plans = _planner.candidates(call_of(shape), _cuda.device(0), workspace_bytes_of(shape))

@@ -11,7 +11,6 @@
 
 #include "ffi/call/overlap.h"
 #include "ffi/cpu/stages.h"
-#include "ffi/layout/loads.h"
 #include "ffi/planner/planner.h"
 
 namespace splitk::cpu {
@@ -71,7 +70,6 @@ void RunOnPool(ffi::ThreadPool& pool, const Stage& stage) {
 template <class RunStage>
 void Run(const Call& call, std::optional<Plan> plan, Workspace workspace, RunStage run_stage) {
   Problem problem = Describe(call);
-  CheckLoads(problem, /*gpu=*/false);
   workspace = UsableWorkspace(call, workspace);
   if (!plan) plan = problem.needs_plan() ? MakePlan(problem, Device{}, workspace.bytes) : Plan{};
   const Array& out = *call.arrays[kOut];

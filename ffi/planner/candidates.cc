@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ffi/layout/geometry.h"
+#include "ffi/layout/loads.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/reject.h"
 #include "ffi/layout/tiles.h"
@@ -285,6 +286,19 @@ class Lister {
   double fastest_ = INFINITY;
 };
 
+void CheckLoads(const Problem& problem) {
+  if (problem.options.batch_invariant) Reject("the GPU has no batch-invariant kernel for an operand with a load");
+  for (Role role : {kA, kB}) {
+    std::vector<DType> types;
+    for (const LoadPart& block : problem.loads[role].blocks) types.push_back(block.matrix.dtype);
+    if (types.empty()) types.push_back(problem.type(role));
+    if (GpuReads(types, problem.accumulator())) continue;
+    Reject("where an operand has a load, the GPU takes at most ", kMaxGpuBlocks,
+           " blocks of one floating type, with at least half the width of the sums, but ", role == kA ? "a" : "b",
+           " has ", types.size(), ", and the first is ", NameOf(types.front()));
+  }
+}
+
 [[noreturn]] void Explain(const Problem& problem, const Device& device, int64_t workspace_bytes) {
   const Options& options = problem.options;
   if (options.reduction == Reduction::kCluster && !device.hopper) {
@@ -304,6 +318,7 @@ class Lister {
 
 std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, int64_t workspace_bytes) {
   if (device.multiprocessors < 1) Reject("a GPU has at least one multiprocessor, got ", device.multiprocessors);
+  if (problem.has_loads()) CheckLoads(problem);
   std::vector<Plan> plans;
   Lister(problem, false, device, workspace_bytes, plans).ListTiles();
   const bool swap_changes_nothing =

@@ -229,11 +229,14 @@ void Bind(nb::module_& module) {
       },
       "a"_a, "b"_a, "b_mn_major"_a);
   module.def(
-      "takes_in",
-      [](bool gpu, const std::string& step, const std::string& type) {
-        return TakesIn(gpu, Parse("step", step, LoadStep::kComplex), ParseType(type));
+      "gpu_reads",
+      [](const std::vector<std::string>& blocks, const std::string& accumulator) {
+        if (blocks.empty()) Reject("an operand has at least one block");
+        std::vector<DType> types;
+        for (const std::string& name : blocks) types.push_back(ParseType(name));
+        return GpuReads(types, ParseType(accumulator));
       },
-      "gpu"_a, "step"_a, "type"_a);
+      "blocks"_a, "accumulator"_a);
   module.def("device_named", DeviceNamed, "name"_a);
   module.def(
       "plan",

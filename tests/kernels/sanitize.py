@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from direct import BF16, E4M3, F16, F32, F64, I8, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
+from loaded import Factor, LoadedProduct
 
 from jax_splitk import _planner
 
@@ -47,20 +48,28 @@ def misleads_racecheck(plan, types):
     return plan.cluster > 1 and (plan.kernel == "staged_wgmma" or (plan.kernel == "wgmma" and F32 in types))
 
 
+def products(rng):
+    for a_type, b_type, batch, m, n, k, layout, options in PROBLEMS:
+        b = integers(rng, (*batch, k, n), b_type) if n else None
+        yield Product("cuda", integers(rng, (*batch, m, k), a_type), b, layout, poison=False, **options)
+    for dtype, widths in ((F32, (1, 20, 3)), (F64, (90, 1, 8))):
+        blocks = [integers(rng, (width, 701), dtype) for width in widths]
+        shift, weights = integers(rng, (sum(widths), 1), dtype), integers(rng, (1, 701), dtype)
+        yield LoadedProduct("cuda", Factor(blocks, "TTN", dtype, shift, weights), None, poison=False)
+
+
 def run_everything(tool):
     rng = np.random.default_rng(0)
     seen = set()
-    for a_type, b_type, batch, m, n, k, layout, options in PROBLEMS:
-        b = integers(rng, (*batch, k, n), b_type) if n else None
-        product = Product("cuda", integers(rng, (*batch, m, k), a_type), b, layout, poison=False, **options)
+    for product in products(rng):
         # Of each kind, the plan with the fewest slices: its ring goes round most often.
         plans = sorted(product.candidates(), key=lambda plan: -plan.slices)
         for kind, plan in {(plan.kernel, plan.multicast, reduction_of(plan)): plan for plan in plans}.items():
-            if tool == "racecheck" and misleads_racecheck(plan, (a_type, b_type)):
+            if tool == "racecheck" and misleads_racecheck(plan, (product.a.dtype.name, product.b.dtype.name)):
                 continue
             product.check(plan)
             seen.add(kind)
-    assert {kernel for kernel, _, _ in seen} == {"wgmma", "staged_wgmma", "mma", "fma", "gemv"}
+    assert {kernel for kernel, _, _ in seen} == {"wgmma", "staged_wgmma", "mma", "fused_mma", "fma", "gemv"}
 
     partials, out = Memory("cuda", np.ones((40, 5, 7), np.float32)), Memory("cuda", np.zeros((5, 7), np.float32))
     source = _planner.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)

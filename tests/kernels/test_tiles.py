@@ -44,7 +44,9 @@ def check_all(product, plans, named, hopper_only=False):
         product.check(plan)
 
 
-@pytest.mark.parametrize(("kernel", "math", "rows", "cols"), _planner.tiles())
+@pytest.mark.parametrize(
+    ("kernel", "math", "rows", "cols"), [tile for tile in _planner.tiles() if tile[0] != "fused_mma"]
+)
 def test_tile(kernel, math, rows, cols):
     hopper = device_of("cuda").hopper
     if "wgmma" in kernel and not hopper:

@@ -5,7 +5,6 @@
 #include "ffi/call/overlap.h"
 #include "ffi/cuda/host/launch.h"
 #include "ffi/cuda/host/runtime.h"
-#include "ffi/layout/loads.h"
 #include "ffi/layout/reject.h"
 #include "ffi/planner/memo.h"
 
@@ -48,7 +47,6 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 
 void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream) {
   Problem problem = Describe(call);
-  CheckLoads(problem, /*gpu=*/true);
   if (problem.empty()) return;
   workspace = UsableWorkspace(call, workspace);
   const Array& out = *call.arrays[kOut];

@@ -90,8 +90,8 @@ __device__ __noinline__ RowPlace PlaceOf(const FusedParams& p, const FusedPart& 
           layout.mn_major ? layout.pitch : size};
 }
 
-// Gives the registers that FloatReader and DoubleReader give. In place of a format, a load takes a function that says
-// how much of K is left from the start of the stage.
+// Gives the registers that FloatReader and DoubleReader give. In place of a format, a load takes PlainLoads, or else a
+// function that says how much of K is left from the start of the stage.
 template <class Real, Role kRole, int kStrips>
 class FusedReader {
  public:
