@@ -105,10 +105,10 @@ struct StagedParams : StagedOperands, TiledParams {
   BatchSteps steps[2];
 };
 
-// One of layout/parts.h's. An absent one has no rows.
+// One of layout/parts.h's.
 struct FusedPart {
-  StagedSource source;
   int first_row;
+  StagedSource source;
   int64_t batch_stride[kMaxBatchAxes];
 
   // The first of its own rows that it has in the stages of a tile that starts at this row of the operand.
@@ -117,15 +117,19 @@ struct FusedPart {
   }
 };
 
-struct FusedParams : TiledParams {
-  // A's blocks, B's blocks, and then the weights of each, which never need a tensor map.
-  static constexpr int kBlocks = 2 * kMaxGpuBlocks, kParts = kBlocks + 2;
+struct FusedOperand {
+  int blocks;  // None for a B whose one tile is on the diagonal.
+  bool weighted;
+  DType stored, type;
+  LoadPart shift;
+  FusedPart weights;  // They never need a tensor map.
+  FusedPart parts[kMaxGpuBlocks];
+  BatchSteps steps[kMaxGpuBlocks];
+  CUtensorMap maps[kMaxGpuBlocks];
+};
 
-  DType stored[2], types[2];
-  LoadPart shifts[2];
-  FusedPart parts[kParts];
-  BatchSteps steps[kBlocks];
-  CUtensorMap maps[kBlocks];
+struct FusedParams : TiledParams {
+  FusedOperand operands[2];
 };
 static_assert(sizeof(FusedParams) <= 4096, "Drivers before CUDA 12.1 take no more");
 

@@ -76,8 +76,9 @@ constexpr int kCommonFormatCount = sizeof(kCommonFormats) / sizeof(Formats);
 // Stands for an index: the loop in which B is A.
 constexpr int kReadOnce = kCommonFormatCount;
 
-// Likewise the fused kernel's loop for operands that are stored and multiplied as the sums' type, with no weights on B.
-constexpr int kPlainLoads = kReadOnce + 1;
+// Likewise the fused kernel's loops for operands that are stored and multiplied as the sums' type, or as bf16, with no
+// weights on B.
+constexpr int kUsualLoads = kReadOnce + 1, kUsualBF16Loads = kReadOnce + 2;
 
 // In kCommonFormats, or -1.
 constexpr int CommonIndex(Math math, Format a, Format b) {

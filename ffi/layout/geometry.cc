@@ -1,7 +1,6 @@
 #include "ffi/layout/geometry.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ffi/layout/partition.h"
 #include "ffi/layout/swizzle.h"
@@ -32,6 +31,13 @@ bool Unshared(const Problem& problem, Role role) {
 
 StagedOperand Widest(const std::vector<Part>& parts, Role role) {
   return std::ranges::max(parts, {}, [&](const Part& part) { return part.role == role ? part.tile : 0; }).layout;
+}
+
+int LoopForLoads(const Problem& problem) {
+  const DType type = problem.a.dtype;
+  const bool one_type = type == problem.b.dtype && type == problem.type(kA) && type == problem.type(kB);
+  if (!one_type || problem.loads[kB].weights.matrix.present) return -1;
+  return type == problem.accumulator() ? kUsualLoads : type == DType::kBF16 ? kUsualBF16Loads : -1;
 }
 
 // Lays them one after another. With one tile on the diagonal, B's blocks are A's and take no room.
@@ -121,9 +127,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
       g.parts = PartsOf(problem, plan, {a_rows, plan.tile_cols});
       g.a = Widest(g.parts, kA);
       g.b = Widest(g.parts, kB);
-      const std::array types = {problem.a.dtype, problem.b.dtype, problem.type(kA), problem.type(kB)};
-      const bool converts = std::ranges::count(types, problem.accumulator()) < 4;
-      if (!converts && !problem.loads[kB].weights.matrix.present) g.common_index = kPlainLoads;
+      g.common_index = LoopForLoads(problem);
     } else {
       g.a = Staged(problem, plan, kA, a_rows);
       g.b = Staged(problem, plan, kB, plan.tile_cols);

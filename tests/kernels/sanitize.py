@@ -40,12 +40,13 @@ PROBLEMS = [
 ]
 
 
-def misleads_racecheck(plan, types):
+def misleads_racecheck(product, plan):
     """racecheck misses a block's barrier if some warps pass a named barrier while the others already wait there.
 
-    The wgmma tiles that rewrite B do that before they reduce in a cluster. That code is every other tile's too.
+    The wgmma tiles that rewrite B do that before their sums meet in shared memory. That code is every other tile's too.
     """
-    return plan.cluster > 1 and (plan.kernel == "staged_wgmma" or (plan.kernel == "wgmma" and F32 in types))
+    rewrites_b = plan.kernel == "staged_wgmma" or (plan.kernel == "wgmma" and F32 in (product.a.dtype, product.b.dtype))
+    return rewrites_b and product.geometry(plan).exit == "through_shared"
 
 
 def products(rng):
@@ -65,7 +66,7 @@ def run_everything(tool):
         # Of each kind, the plan with the fewest slices: its ring goes round most often.
         plans = sorted(product.candidates(), key=lambda plan: -plan.slices)
         for kind, plan in {(plan.kernel, plan.multicast, reduction_of(plan)): plan for plan in plans}.items():
-            if tool == "racecheck" and misleads_racecheck(plan, (product.a.dtype.name, product.b.dtype.name)):
+            if tool == "racecheck" and misleads_racecheck(product, plan):
                 continue
             product.check(plan)
             seen.add(kind)

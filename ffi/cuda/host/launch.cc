@@ -159,19 +159,24 @@ FusedParams FusedParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
   FusedParams params{};
   SetWarps(plan, g, params);
   for (Role role : {kA, kB}) {
-    params.stored[role] = (role == kA ? p.a : p.b).dtype;
-    params.types[role] = p.type(role);
-    params.shifts[role] = p.loads[role].shift;
+    FusedOperand& operand = params.operands[role];
+    operand.stored = (role == kA ? p.a : p.b).dtype;
+    operand.type = p.type(role);
+    operand.shift = p.loads[role].shift;
   }
   for (const Part& part : g.parts) {
     const Problem own = AsOperand(p, part.role, part.slot);
-    const bool weights = part.slot == kWeightsSlot;
-    const int index = weights ? FusedParams::kBlocks + part.role : part.role * kMaxGpuBlocks + part.slot;
-    FusedPart& to = params.parts[index];
-    to.source = SourceOf(own, kA, part.layout, part.tile);
+    FusedOperand& operand = params.operands[part.role];
+    FusedPart& to = part.slot == kWeightsSlot ? operand.weights : operand.parts[part.slot];
     to.first_row = part.first_row;
+    to.source = SourceOf(own, kA, part.layout, part.tile);
     std::ranges::copy(own.batch.stride[kA], to.batch_stride);
-    if (!weights) params.steps[index] = MapOperand(own, kA, part.layout, false, params.maps[index]);
+    if (part.slot == kWeightsSlot) {
+      operand.weighted = true;
+    } else {
+      operand.steps[part.slot] = MapOperand(own, kA, part.layout, false, operand.maps[part.slot]);
+      ++operand.blocks;
+    }
   }
   return params;
 }

@@ -31,8 +31,9 @@ SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
   }
 }
 
-// In place of a format, for the fused kernel's loop that has no branch: see kPlainLoads.
-struct PlainLoads {};
+// In place of a format, for the fused kernel's loops that have no branch: see kUsualLoads.
+template <class T>
+struct Usual {};
 
 // The fused kernel is this one with parameters, a loader and readers of its own.
 template <class Params, Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
@@ -97,7 +98,10 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
       if constexpr (kFused) {
         const int end = run_end;
         run_end = min(end, slice.end / kUnit * kUnit);
-        if (common_index == kPlainLoads) multiply_run(PlainLoads{}, PlainLoads{}, true);
+        if (common_index == kUsualLoads) multiply_run(Usual<Acc>{}, Usual<Acc>{}, true);
+        if constexpr (kMath == Math::kTf32) {
+          if (common_index == kUsualBF16Loads) multiply_run(Usual<__nv_bfloat16>{}, Usual<__nv_bfloat16>{}, true);
+        }
         run_end = end;
         const auto left = [&] { return slice.end - stage_begin; };
         multiply_run(left, left, wanted);

@@ -61,6 +61,13 @@ SPLITK_DEVICE float RoundToTf32(float value) {
   return __uint_as_float(rounded);
 }
 
+// In one fast instruction, which the conversion of a single value is not.
+SPLITK_DEVICE float RoundToBF16(float value) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(value));
+  return __uint_as_float(pair);
+}
+
 // Towards zero, with `first` in the low half. NaN stays NaN.
 SPLITK_DEVICE uint32_t TruncateToBF16Pair(float first, float second) {
   uint32_t pair;
