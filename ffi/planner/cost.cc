@@ -56,8 +56,8 @@ class Model {
     const Time loading = Loading(), computing = Computing();
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
     const double late = 1 + c_[kLastLap] * std::min<double>(plan_.stages, slice_k_ / plan_.stage_k);
-    const double ends = g_.threads / 32 * c_[kWarpLaunch] + (staged() && p_.k % kUnit != 0) * c_[kLastUnit] +
-                        loading.waiting + late * computing.Shared(1) + Finish();
+    const double ends = g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] + loading.waiting +
+                        late * computing.Shared(1) + Finish();
     double time =
         c_[kLaunch] + blocks_ * c_[kBlockLaunch] + MainLoop(blocks_ - full_waves * capacity, loading, computing) + ends;
     if (full_waves > 0)
@@ -100,11 +100,13 @@ class Model {
     });
     const double again = std::clamp(from_l2 - distinct, 0.0, 2 * distinct) * Drift(blocks, distinct);
     const double stages = slice_k_ / plan_.stage_k;
+    // More requests than memory needs only queue, and the blocks that it serves last end late.
+    const double queued = std::min(1.0, distinct * std::min(1.0, plan_.stages / stages) / (0.5 * kL2Bytes));
     // wgmma holds on to a stage that it reads in place until the next one has started.
     const bool holds_on = plan_.kernel == Kernel::kWgmma && TileOf(p_, plan_).math != Math::kTf32;
     const double in_flight = std::max(1, plan_.stages - 1 - holds_on);
     return Overlapped(
-        {Memory((distinct + again) * (1 + c_[kBurstOverhead] * bursts)),
+        {Memory((distinct + again) * (1 + c_[kBurstOverhead] * bursts + c_[kQueueing] * queued)),
          Transfer(from_l2 * (1 - misaligned), c_[kL2Rate]) + Transfer(from_l2 * misaligned, c_[kMisalignedRate]),
          std::max(0.0, stages - plan_.stages) / in_flight * c_[kLatency],
          stages * (sharing * loading.busy + loading.waiting / std::min(kLoadWarps, plan_.stages)),

@@ -50,17 +50,14 @@ Step StagedWgmma(const Tile& tile, const Plan& plan, const Geometry& g) {
   const double reads_b = g.share_diagonal && g.tiles_m == 1 ? 0 : 1;
   const double a_warps = plan.k_warps * plan.tile_rows / 16.0, b_warps = reads_b * plan.k_warps * plan.tile_cols / 16.0;
   const Reads a = ReadsOf(g.a, tile.math), b = ReadsOf(g.b, tile.math);
-  Step step{
+  return {
       .depth = 1.0 * tile.step_k() * plan.k_warps,
       .wavefronts = sixteens * (a_warps * a.wavefronts + b_warps * b.wavefronts) + plan.k_warps * planes * tile.cols +
                     issued * tile.cols / 4,
       .instructions = 2 * (sixteens * (a.instructions + reads_b * b.instructions) + (planes - 1) * 2 * tile.cols + 32),
       .tensor_cycles = issued * tile.cols / 2,
       .turns = 2,
-      .barriers = planes};
-  // With two planes, reading waits for the tensor cores and they for it.
-  if (planes == 2 && plan.k_warps == 1) step.tensor_cycles += step.instructions + step.wavefronts / 4;
-  return step;
+      .barriers = tile.math == Math::kFp8 ? 2 : planes};
 }
 
 Step Mma(const Tile& tile, const Plan& plan, const Geometry& g) {
