@@ -30,7 +30,7 @@ def gram(
 ) -> jax.Array:
     """`z.conj().mT @ (weights[..., None] * z)` with `z = x - shift[..., None, :]`, exactly symmetric or Hermitian.
 
-    On a CPU the kernel reads `x` once and writes nothing of its size. On a GPU, XLA computes the two operands.
+    The kernel applies the shift and the weights as it reads, so `x` is read once and nothing of its size is written.
 
     Args:
         x: `[..., k, n]`, or a tuple of such arrays and of vectors `[k]` that stands for their concatenation by columns.

@@ -99,8 +99,8 @@ def device_named(name: str) -> Device: ...
 def wgmma_takes(a: str, b: str, b_mn_major: bool) -> bool:
     """Whether the wgmma kernel multiplies aligned operands of these types, with `a` on its rows."""
 
-def takes_in(gpu: bool, step: str, type: str) -> bool:
-    """Whether a back end does this step of ffi/layout/loads.h as it loads an operand that is multiplied as `type`."""
+def gpu_reads(blocks: Sequence[str], accumulator: str) -> bool:
+    """Whether the GPU's fused kernel reads an operand from blocks of these types."""
 
 def plan(call: Call, device: Device, workspace_bytes: int) -> Plan:
     """The plan that a handler picks. A reduce or an empty result has none."""

@@ -41,7 +41,7 @@ def copy_reason(*, platform: str, batch: int, m: int, n: int, k: int, factors: S
         # A product with a vector may become a plain sum, which takes in any history and is never padded.
         matrices = min(m, n) > 1
         xla_copies = matrices and XLA_MAKES_COPIES
-        padded = xla_copies and _xla_pads(batch, m, n, k, max(x.itemsize for x in factors))
+        padded = matrices and xla_pads(batch, m, n, k, max(x.itemsize for x in factors))
         in_memory = (Making.STORED, Making.AFTER_A_SUM) if matrices else (Making.STORED,)
         made = [x for x in factors if x.making not in in_memory]
         copied = sum(x.bytes for x in made if padded or not xla_copies or not _xla_writes(x))
@@ -62,11 +62,11 @@ def _xla_writes(factor: Factor) -> bool:
     return Making.TRANSPOSED not in factor.making and (computed_f64 or factor.making == Making.GATHERED)
 
 
-def _xla_pads(batch: int, m: int, n: int, k: int, itemsize: int) -> bool:
+def xla_pads(batch: int, m: int, n: int, k: int, itemsize: int) -> bool:
     """Whether XLA is sure to copy both operands, to cut K into slices of a multiple of 16 bytes.
 
     It takes a power of two of slices, and at least this many on an H100.
     """
     tiles = batch * -(-m // 64) * -(-n // 64)
     least = min(128, 256 // tiles, k // 1024) if k >= 16384 else 0
-    return least > 1 and k * itemsize % (16 << least.bit_length() - 1) != 0
+    return XLA_MAKES_COPIES and least > 1 and k * itemsize % (16 << least.bit_length() - 1) != 0

@@ -11,7 +11,7 @@ from jax_splitk._lowering.views import ROWS, Layout, lay_out
 from jax_splitk._product.dtypes import F32, KernelTypes, NoKernel, is_complex, kernel_types, names_algorithm, real_type
 from jax_splitk._product.history import Making
 from jax_splitk._product.labels import Product, Shaped, Size, keep
-from jax_splitk._product.loads import takes_in
+from jax_splitk._product.loads import has_work
 from jax_splitk._product.origins import Facts
 
 NO_FACTS = Facts()
@@ -108,7 +108,7 @@ def route(
             product = product.bare(product.preferred)
         layout = lay_out(product, product.sizes(operands))
         symmetric = facts.same and _is_symmetric(product, types, layout)
-        call = Call(product, types, layout, symmetric, _read_as_complex(product, types, layout, platform))
+        call = Call(product, types, layout, symmetric, _read_as_complex(product, types, layout))
         if not empty:
             _check_limits(call, platform)
     except NoKernel as why:
@@ -146,14 +146,14 @@ def _is_symmetric(product: Product, types: KernelTypes, layout: Layout) -> bool:
     return all(map(mirrored, product.twins))
 
 
-def _read_as_complex(product: Product, types: KernelTypes, layout: Layout, platform: str | None) -> frozenset[str]:
+def _read_as_complex(product: Product, types: KernelTypes, layout: Layout) -> frozenset[str]:
     """The blocks that are already laid out as real rows. XLA writes any other complex array out that way."""
     if product.kind != "gemm":
         return frozenset()
     return frozenset(
         role
-        for factor, dtype, has_parts in zip("ab", types.factors, types.complex, strict=True)
-        if has_parts and takes_in(platform, "complex", dtype)
+        for factor, has_parts in zip("ab", types.complex, strict=True)
+        if has_parts
         for role in product.blocks(factor)
         if layout.views[role].is_innermost(ROWS[factor])
     )
@@ -187,7 +187,7 @@ def _check_limits(call: Call, platform: str | None) -> None:
 def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, facts: Facts) -> str | None:
     product, layout, types = call.product, call.layout, call.types
     split = {x for role in "ab" for x in product.blocks(role) if is_complex(operands[x].dtype)} - call.as_complex
-    if split or (is_complex(product.preferred) and not takes_in(platform, "complex", types.factors[0])):
+    if split:
         return f"the kernels would need the {product.preferred} operands written out as real ones"
     # A factor with a load counts as XLA would compute it, whatever its arrays share.
     extents = product.sizes(operands)
@@ -199,16 +199,21 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
 
     spares_a_copy = bool(product.load("a" if layout.n == 1 else "b")) or (facts.transposed and layout.n == 1)
 
+    computes = any(has_work(product, role, operands) for role in "ab")
+    made_from = tuple(real_type(operands[role].dtype) for role in "ab" if computes)
+    used_twice = call.symmetric and any(len(product.blocks(x)) > 1 or f"{x}_shift" in product.labels for x in "ab")
+
     def known(size: Size, guess: int) -> int:
         return size if isinstance(size, int) else guess
 
     def ask(outer: int) -> str | None:
-        batch, m, n, k = known(layout.batch, 1), known(layout.m, outer), known(layout.n, outer), known(layout.k, 2**20)
+        batch, m, n, k = known(layout.batch, 1), known(layout.m, outer), known(layout.n, outer), known(layout.k, 10**6)
         counts = [known(size, batch * rows * k) for size, rows in zip(sizes, (m, n), strict=True)]
         itemsizes = [dtype.itemsize * (1 + parts) for dtype, parts in zip(types.factors, types.complex, strict=True)]
         factors = list(map(copies.Factor, counts, itemsizes, makings))
-        return fallback.fallback_reason(
-            platform=platform,
+        if platform == "cuda":  # Its rules count real rows.
+            m, n = m * (1 + types.complex[0]), n * (1 + types.complex[1])
+        outline = fallback.Outline(
             batch=batch,
             m=m,
             n=n,
@@ -219,7 +224,11 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
             symmetric=call.symmetric,
             reads=reads,
             spares_a_copy=spares_a_copy,
-        ) or copies.copy_reason(platform=platform, batch=batch, m=m, n=n, k=k, factors=factors[:arrays])
+            made_from=made_from,
+            used_twice=used_twice,
+        )
+        reason = fallback.fallback_reason(platform, outline)
+        return reason or copies.copy_reason(platform=platform, batch=batch, m=m, n=n, k=k, factors=factors[:arrays])
 
     # A symbolic size is never the reason: it gets values that favour the kernels.
     return ask(1) and ask(16)

@@ -1,14 +1,14 @@
 """Finds the work on an operand that a kernel can do as it loads a tile: blocks, a shift, weights, a cast, a conjugate.
 
 This is the only place that knows these patterns, and it has one rule for each. It runs when a product is lowered or
-planned, so a back end that takes nothing in sees the program as it was written, and derivatives and `vmap` never meet a
+planned, so a product that falls back is the program as it was written, and derivatives and `vmap` never meet a
 load. `gram` is plain JAX around a product, and gets its loads here too.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from jax_splitk._product.dtypes import (
     BF16,
     F16,
     F32,
+    F64,
     NoKernel,
     holds,
     is_complex,
@@ -26,7 +27,7 @@ from jax_splitk._product.dtypes import (
     real_type,
 )
 from jax_splitk._product.history import Making, Step, Value, is_needed_in_memory, making_of
-from jax_splitk._product.labels import Load, drop, keep, relabel
+from jax_splitk._product.labels import Load, Product, Shaped, drop, keep, relabel
 from jax_splitk._product.origins import Absorbed, Source, trail_of
 
 
@@ -58,7 +59,6 @@ class _Search:
         summed: The summed labels. Like all labels here, they leave out the axes of size 1.
         columns: The labels that can still be the factor's M or N.
         dtype: What the factor is multiplied as.
-        converts: Whether the kernel reads other types too.
         rules: The names of those that may still apply. A kernel does its steps in one order.
     """
 
@@ -66,7 +66,6 @@ class _Search:
     summed: str
     columns: str
     dtype: np.dtype
-    converts: bool
     rules: frozenset[str]
 
     def read(self, source: Source) -> _Reading | None:
@@ -75,7 +74,7 @@ class _Search:
         step = last.value.step()
         if step and step.name in self.rules and _is_computable(last.dtype) and not is_needed_in_memory(last.value):
             rest = dataclasses.replace(self, rules=self.rules - {step.name, "round"})
-            if reading := _RULES[step.name].apply(rest, last, step):
+            if reading := _RULES[step.name](rest, last, step):
                 return reading
         block = self.block(source)
         return _Reading((block,)) if block else None
@@ -100,10 +99,7 @@ class _Search:
     def _whole(self, source: Source) -> list[Source]:
         """The arrays that hold all of K, and the columns, of `source`, latest first."""
         needed = keep(source.labels, self.summed) + keep(source.labels, self.columns)[-1:]
-        return [x for x in _unbroadcast(source, self._trail) if not drop(needed, x.labels)]
-
-    def _trail(self, source: Source) -> list[Source]:
-        return [x for x in trail_of(source) if self.converts or x.dtype == source.dtype]
+        return [x for x in _unbroadcast(source, trail_of) if not drop(needed, x.labels)]
 
     def _reachable(self, sources: list[Source]) -> Source | None:
         return next((x for x in reversed(sources) if x.value.scope == self.scope), None)
@@ -173,38 +169,34 @@ def _real(search: _Search, source: Source, step: Step) -> _Reading | None:
     return search.read(_input(source, step, 0))
 
 
-class _Rule(NamedTuple):
-    apply: Callable[[_Search, Source, Step], _Reading | None]
-    needs: str  # A step of ffi/layout/loads.h.
-
-
-_RULES = {
-    "multiply": _Rule(_weights, "weights"),
-    "divide": _Rule(_divisors, "weights"),
-    "subtract": _Rule(_shift, "shift"),
-    "concatenate": _Rule(_blocks, "blocks"),
-    "round": _Rule(_cast, "convert"),
-    "conjugate": _Rule(_conjugate, "complex"),
-    "complex": _Rule(_real, "complex"),
+_RULES: dict[str, Callable[[_Search, Source, Step], _Reading | None]] = {
+    "multiply": _weights,
+    "divide": _divisors,
+    "subtract": _shift,
+    "concatenate": _blocks,
+    "round": _cast,
+    "conjugate": _conjugate,
+    "complex": _real,
 }
-
-
-def takes_in(platform: str | None, step: str, dtype: np.dtype) -> bool:
-    return platform in ("cpu", "cuda") and _planner.takes_in(platform == "cuda", step, dtype.name)
 
 
 def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
     """An equal product with all the loads that `platform` takes in, or None if there are none."""
     product = direct.product
     # Only a jit shows how an operand is made, so in invariant mode that must not decide what is rounded where.
-    if product.kind != "gemm" or product.config.batch_invariant or names_algorithm(product):
+    if (
+        product.kind != "gemm"
+        or product.config.batch_invariant
+        or names_algorithm(product)
+        or platform not in ("cpu", "cuda")
+    ):
         return None
     try:
         dtypes = dict(zip("ab", kernel_types(product, direct.avals, platform).factors, strict=True))
     except NoKernel:
         return None
     given = {role: _given(direct, role) for role in "ab"}
-    found = {role: _read(direct, role, dtypes[role], platform) for role in "ab"}
+    found = {role: _read(direct, role, dtypes[role]) for role in "ab"}
     plain = {role: _Reading((given[role],)) for role in "ab"}
     a, b = (found[role] or plain[role] for role in "ab")
     # XLA does a load's work for nothing while it computes the blocks. And if a later product needed the factor, both it
@@ -216,17 +208,38 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
         return None
 
     same = a.data == b.data
-    if same and F32 in dtypes.values() and not (a.rounds or b.rounds) and takes_in(platform, "convert", F32):
+    if same and F32 in dtypes.values() and not (a.rounds or b.rounds):
         dtypes = dict.fromkeys("ab", F32)  # The result is symmetric only if both are multiplied as one type.
     loaded = direct
     for role, reading in (("a", a), ("b", b)):
-        if found[role] or (same and _can_read(given[role], dtypes[role], platform)):
+        if found[role] or same:
             loaded = _with_load(loaded, role, reading, dtypes[role])
+    if platform == "cuda" and not _suits_gpu(loaded, dtypes):
+        return None
     return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=same))
 
 
-def _can_read(source: Source, dtype: np.dtype, platform: str) -> bool:
-    return real_type(source.dtype) == dtype or takes_in(platform, "convert", dtype)
+def has_work(product: Product, factor: str, operands: Mapping[str, Shaped]) -> bool:
+    """Whether a kernel has to compute the factor. A conjugate alone only changes signs in the result."""
+    load = product.load(factor)
+    return load is not None and (len(product.roles_of(factor)) > 1 or real_type(operands[factor].dtype) != load.dtype)
+
+
+def _suits_gpu(loaded: Absorbed, dtypes: Mapping[str, np.dtype]) -> bool:
+    """The GPU does loads in one kernel, which reads fewer kinds of arrays than the others, and more slowly."""
+    product, avals = loaded.product, loaded.avals
+    working = [role for role in "ab" if has_work(product, role, avals)]
+    if not working:
+        return True
+    sums = "float64" if F64 in dtypes.values() else "float32"
+    if not all(
+        _planner.gpu_reads([real_type(avals[x].dtype).name for x in product.blocks(role)], sums) for role in "ab"
+    ):
+        return False
+    sizes = {role: sum(avals[x].size * avals[x].dtype.itemsize for x in product.blocks(role)) for role in "ab"}
+    known = all(isinstance(size, int) for size in sizes.values())
+    # A factor that is tiny beside the other is better written out.
+    return not known or 32 * sum(sizes[role] for role in working) > sum(sizes.values())
 
 
 def _given(direct: Absorbed, role: str) -> Source:
@@ -235,17 +248,14 @@ def _given(direct: Absorbed, role: str) -> Source:
     return Source(direct.values[role], labels, aval.dtype)
 
 
-def _read(direct: Absorbed, role: str, dtype: np.dtype, platform: str) -> _Reading | None:
+def _read(direct: Absorbed, role: str, dtype: np.dtype) -> _Reading | None:
     """None if the factor is best read as it is."""
     product, given = direct.product, _given(direct, role)
-    rules = frozenset(name for name, rule in _RULES.items() if takes_in(platform, rule.needs, dtype))
-    if not rules or not _can_read(given, dtype, platform):
+    if dtype.itemsize == 1:
         return None
     summed = keep(given.labels, product.summed)
     columns = drop(given.labels, product.labels["b" if role == "a" else "a"])
-    reading = _Search(given.value.scope, summed, columns, dtype, takes_in(platform, "convert", dtype), rules).read(
-        given
-    )
+    reading = _Search(given.value.scope, summed, columns, dtype, frozenset(_RULES)).read(given)
     if reading is None:
         return None
     held = "".join(x.labels for x in (*reading.blocks, reading.shift, reading.weights) if x) + reading.joined
@@ -277,9 +287,9 @@ def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype
         if source:
             add(name, source, source.labels, sizes)
 
-    # What the blocks take is no more than the factor took, which was computed from them.
+    # What the blocks take is no more than the factor took. A few computed columns, such as ones, do not count.
     makings = {name: making for name, making in absorbed.facts.makings if name != role}
-    if any(map(_is_computed, reading.blocks)):
+    if _is_mostly_computed(reading):
         makings[role] = dict(absorbed.facts.makings).get(role, Making.STORED) | Making.COMPUTED
     return Absorbed(
         product.replace(inputs=tuple(labels.items()), loads=(*product.loads, load)),

@@ -68,7 +68,7 @@ MOVED = {
     "small_activations": (1, lambda dot, x, w: dot(jnp.tanh(x), w), X, spec(K, N, dtype=BF16)),
     "one_layer_of_many": (int(SLICES_IN_PLACE), lambda dot, x, w: dot(x, w[1]), X, spec(3, K, N, dtype=BF16)),
     "padded_by_xla": (int(XLA_MAKES_COPIES), weighted_gram, spec(500_000, 32), spec(500_000)),
-    "f64": (int(XLA_MAKES_COPIES), weighted_gram, spec(ROWS, 32, dtype=F64), spec(ROWS, dtype=F64)),
+    "f64": (1, weighted_gram, spec(ROWS, 32, dtype=F64), spec(ROWS, dtype=F64)),
     "tanh_gradient": (2, functools.partial(mlp_gradient, jnp.tanh), *mlp(2**18)),
 }
 

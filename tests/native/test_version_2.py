@@ -1,4 +1,4 @@
-"""Version 2 of the custom call through a bare ffi_call: on the default device, and with loads on the CPU."""
+"""Version 2 of the custom call through a bare ffi_call, on the default device wherever it implements the call."""
 
 import re
 
@@ -55,7 +55,7 @@ def test_each_block_has_its_own_type_order_and_batch(on_cpu):
     assert_equal(call(arrays, ((2, 8, 7), [BATCH, M, N]), a_type="float32"), np.stack(expected))
 
 
-def test_a_symmetric_call_reads_only_the_weights_of_b(on_cpu):
+def test_a_symmetric_call_reads_only_the_weights_of_b():
     arrays = {"a": PLAIN["a"], "a_shift": (SHIFT, [M]), "b": (A * np.nan, [K, N]), "b_shift": (SHIFT * np.nan, [N])}
     result = call(arrays | {"b_weights": (W, [K])}, ((5, 5), [M, N]), symmetric=True)
     assert_equal(result, (A - SHIFT).T * W @ (A - SHIFT))
@@ -68,18 +68,9 @@ def test_the_result_may_lie_over_an_array_of_a_load(on_cpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("step", "arrays", "attributes"),
-    [
-        ("weights", {"a_weights": (W, [K])}, {}),
-        ("shift", {"a_shift": (SHIFT, [M])}, {}),
-        ("blocks", {"a": (A[:, :2], [K, M]), "a.1": (A[:, 2:], [K, M])}, {}),
-        ("convert", {}, {"a_type": "bfloat16"}),
-    ],
-)
-def test_a_gpu_refuses_loads(step, arrays, attributes):
-    with pytest.raises(ERRORS, match=f'the GPU\'s kernels do not implement the load "{step}" for a'):
-        call(PLAIN | arrays, **attributes)
+def test_a_gpu_refuses_blocks_of_two_types():
+    with pytest.raises(ERRORS, match="at most 4 blocks of one floating type"):
+        call(PLAIN | {"a": (A[:, :2], [K, M]), "a.1": (A[:, 2:].astype(BF16), [K, M])})
 
 
 def adding(name, x, *axes, **changes):

@@ -237,7 +237,7 @@ def test_export_with_symbolic_sizes_for_both_platforms():
     batch, k = export.symbolic_shape("batch, k")
     options = {"platforms": ["cpu", "cuda"], "disabled_checks": sk.export_safety_checks()}
     program = export.export(jax.jit(gram), **options)((spec(k, 5), spec(k)), spec(batch, k), spec(6))
-    assert re.findall(r'operands = "(.*?)"', program.mlir_module()) == [EVERYTHING]
+    assert re.findall(r'operands = "(.*?)"', program.mlir_module()) == [EVERYTHING] * 2
     for batch, k in [(1, 1), (3, K)]:
         x, _, shift = problem(k)
         assert_equal(program.call(x, integers(batch, k), shift), expected(x, integers(batch, k), shift))
@@ -252,10 +252,9 @@ def test_the_manuals_example():
 
 def test_report():
     function = functools.partial(gram, config=None)
-    (on_cpu,), (on_gpu,) = (sk.report(function, device=name)(*problem(2**17)) for name in ("cpu", "H100"))
-    assert on_cpu.plan.kernel == "cpu"
-    assert on_cpu.reason.endswith("takes in column blocks, a shift, weights")
-    assert "takes in" not in on_gpu.reason
+    (on_cpu,), (on_gpu,) = (sk.report(function, device=name)(*problem(2**19)) for name in ("cpu", "H100"))
+    assert (on_cpu.plan.kernel, on_gpu.plan.kernel) == ("cpu", "fused_mma")
+    assert all(entry.reason.endswith("takes in column blocks, a shift, weights") for entry in (on_cpu, on_gpu))
 
 
 X = integers(8, 3)

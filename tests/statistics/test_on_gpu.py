@@ -1,42 +1,42 @@
-"""The GPU's kernels take no load in, so there these programs are XLA's own, or plain products of what XLA computes."""
+"""What becomes of loads and complex products in a program that is compiled for a GPU."""
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import pytest
 from gpu_compiler import Program, compile_all
-from helpers import F32, F64, KERNELS, lowered_for, spec
+from helpers import BF16, F16, F32, F64, I8, KERNELS, lowered_for, spec
 
 import jax_splitk as sk
 
 ROWS, WORKSPACE = 2**19, 16 * 2**20
-X, W, MEAN, Z = spec(ROWS, 32), spec(ROWS), spec(32), spec(ROWS, 32, dtype=jnp.complex64)
+X, W, Z = spec(ROWS, 32), spec(ROWS), spec(ROWS, 32, dtype=jnp.complex64)
 
 
-def formula(x, weights, shift):
-    z = x - shift
-    return z.conj().T @ (weights[:, None] * z)
+def weighted(x, w):
+    return (x * w[:, None]).T @ x
+
+
+def with_intercept(x, y):
+    x = jnp.column_stack([jnp.ones_like(y), x])
+    return x.T @ x
 
 
 def gram(x, weights, shift, config=None):
     return sk.gram(x, weights=weights, shift=shift, config=config)
 
 
-LEFT = {
-    "centred": (formula, X, W, MEAN),
-    "cov": (functools.partial(jnp.cov, rowvar=False), X),
-    "complex": (lambda z: z.conj().T @ z, Z),
-    "complex_by_real": (lambda z, x: z.T @ x, Z, X),
+TAKEN_IN = {
+    "cov": (sk.rewrite(functools.partial(jnp.cov, rowvar=False)), X),
+    "odd_width": (sk.rewrite(weighted), spec(ROWS, 37), W),
+    "intercept": (sk.rewrite(with_intercept), X, W),
+    "complex": (sk.rewrite(lambda z: z.conj().T @ z), Z),
+    "complex_by_real": (sk.rewrite(lambda z, x: z.T @ x), Z, X),
 }
-GRAMS = {
-    str(dtype): (spec(ROWS, 32, dtype=dtype), spec(ROWS, dtype=real), spec(32, dtype=dtype))
-    for dtype, real in ((F32, F32), (F64, F64), (Z.dtype, F32))
-}
-PROGRAMS = {}
-for name, (function, *specs) in LEFT.items():
-    PROGRAMS |= {f"{name} jax": Program(function, specs), name: Program(sk.rewrite(function), specs)}
-for name, specs in GRAMS.items():
-    PROGRAMS |= {f"{name} jax": Program(formula, specs), name: Program(gram, specs)}
+for dtype, real in ((BF16, BF16), (F32, F32), (F64, F64), (Z.dtype, F32)):
+    TAKEN_IN[str(dtype)] = gram, spec(ROWS, 32, dtype=dtype), spec(ROWS, dtype=real), spec(32, dtype=dtype)
+PROGRAMS = {name: Program(function, specs) for name, (function, *specs) in TAKEN_IN.items()}
 
 
 @pytest.fixture(scope="module")
@@ -45,18 +45,37 @@ def compiled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LEFT)
-def test_rewrite_leaves_the_program_that_xla_had(compiled, name):
-    assert compiled[name].instructions == compiled[f"{name} jax"].instructions != []
+@pytest.mark.parametrize("name", TAKEN_IN)
+def test_nothing_of_the_datas_size_is_written(compiled, name):
+    assert compiled[name].calls == 1
+    assert compiled[name].temporary_bytes <= WORKSPACE + 2 * ROWS * 4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", GRAMS)
-def test_gram_needs_no_more_memory_than_its_formula_and_a_workspace(compiled, name):
-    assert compiled[name].temporary_bytes <= compiled[f"{name} jax"].temporary_bytes + WORKSPACE
+@pytest.mark.parametrize(
+    ("specs", "kernel"),
+    [
+        ((spec(ROWS, 37), W), "fused_mma"),
+        ((spec(ROWS, 32, dtype=F64), spec(ROWS, dtype=F64)), "fused_mma"),
+        ((X, W), "xla"),
+        ((spec(ROWS, 301), W), "xla"),
+        ((spec(ROWS, 37, dtype=F16), spec(ROWS, dtype=F16)), "xla"),
+    ],
+    ids=["unaligned", "f64", "aligned", "wide", "f16"],
+)
+def test_the_fused_kernel_runs_where_it_wins(specs, kernel):
+    with jax.enable_x64():
+        assert [entry.plan.kernel for entry in sk.report(weighted, device="H100")(*specs)] == [kernel]
 
 
-@pytest.mark.parametrize("x", [X, Z])
-def test_only_version_1_is_emitted(x):
-    text = lowered_for("cuda", functools.partial(gram, config=KERNELS), (x, W), W, spec(33))
-    assert (text.count("jax_splitk_gemm_v1"), text.count("jax_splitk_gemm_v2")) == (1, 0)
+def test_small_activations_do_not_take_weights_off_their_kernel():
+    specs = spec(8, 8192, dtype=BF16), spec(8192, dtype=BF16), spec(8192, 4096, dtype=BF16)
+    (entry,) = sk.report(lambda x, gain, w: (x * gain) @ w, KERNELS, device="H100")(*specs)
+    assert entry.plan.kernel == "wgmma"
+
+
+@pytest.mark.parametrize(
+    ("blocks", "version"), [((X, W), 2), ((X, W, W, W), 2), ((X, W, W, W, W), 1), ((X, spec(ROWS, dtype=I8)), 1)]
+)
+def test_blocks_that_the_kernel_cannot_read_are_written_out(blocks, version):
+    text = lowered_for("cuda", functools.partial(sk.gram, config=KERNELS), blocks)
+    assert (text.count("jax_splitk_gemm"), text.count(f"jax_splitk_gemm_v{version}")) == (1, 1)
