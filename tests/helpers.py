@@ -55,6 +55,11 @@ def assert_equal(actual, expected):
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(wide(x), wide(y), strict=True), actual, expected)
 
 
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    np.testing.assert_array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}"), strict=True)
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     """Compares types and shapes too. The tolerance is relative to each array's largest element."""
 

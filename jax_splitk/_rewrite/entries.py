@@ -10,17 +10,19 @@ from jax_splitk._rules.planning import Plan
 
 @dataclasses.dataclass(frozen=True)
 class ReportEntry:
-    """One product.
+    """One product or, with `batch_invariant`, another operation whose bits could depend on the batch.
 
     Attributes:
         source: The file, line and function that it comes from.
         product: Its operands and result, such as `f32[100000,64] x f32[100000,8] -> f32[64,8]`.
         plan: How it runs on the report's device.
+        operation: `"dot"` for a product, and otherwise JAX's name for it, such as `"reduce_sum"` or `"cumsum"`.
     """
 
     source: str
     product: str
     plan: Plan
+    operation: str = "dot"
 
     @property
     def reason(self) -> str:
@@ -29,7 +31,7 @@ class ReportEntry:
 
     def __str__(self) -> str:
         why = "" if self.plan.kernel == "xla" else f"\n  because {self.reason}"
-        return f"{self.source}\n  {self.product}\n  {self.plan}{why}"
+        return f"{self.source}\n  {_named(self)}\n  {self.plan}{why}"
 
 
 class Report(tuple[ReportEntry, ...]):
@@ -40,12 +42,18 @@ class Report(tuple[ReportEntry, ...]):
     def __repr__(self) -> str:
         groups = collections.defaultdict(list)
         for entry in self:
-            groups[entry.product, entry.plan, entry.reason].append(entry)
+            groups[_named(entry), entry.plan, entry.reason].append(entry)
         rows = [("count", "product", "runs on", "source", "because"), *map(_row, groups.values())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self else []
-        ours = sum(entry.plan.kernel != "xla" for entry in self)
-        return "\n".join([*table, f"{ours} of {len(self)} dots run on jax_splitk's kernels"])
+        dots, others = ([e.plan.kernel != "xla" for e in self if (e.operation == "dot") == x] for x in (True, False))
+        if others:
+            table.append(f"{sum(others)} of {len(others)} other operations are batch-invariant")
+        return "\n".join([*table, f"{sum(dots)} of {len(dots)} dots run on jax_splitk's kernels"])
+
+
+def _named(entry: ReportEntry) -> str:
+    return entry.product if entry.operation == "dot" else f"{entry.operation} {entry.product}"
 
 
 def _row(equal: Sequence[ReportEntry]) -> tuple[str, ...]:
@@ -53,4 +61,4 @@ def _row(equal: Sequence[ReportEntry]) -> tuple[str, ...]:
     kernel = plan.kernel if plan.tile is None else f"{plan.kernel}, {plan.slices} slice{'s' * (plan.slices != 1)}"
     others = len({entry.source for entry in equal}) - 1
     source = os.path.basename(first.source) + (f" and {others} more" if others else "")
-    return str(len(equal)), first.product, kernel, source, first.reason
+    return str(len(equal)), _named(first), kernel, source, first.reason

@@ -19,15 +19,17 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax_splitk._config import Config, demands
 from jax_splitk._lowering import route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._rewrite import foreign, substitute
+from jax_splitk._rewrite import foreign, reductions, rounding, substitute
 from jax_splitk._rewrite.entries import ReportEntry
 from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
 from jax_splitk._rewrite.late_rules import LATE_RULES
 from jax_splitk._rewrite.makings import record_makings
 from jax_splitk._rewrite.tracing import Traced
 from jax_splitk._rules.jaxpr_values import Scope, open_jaxpr
+from jax_splitk._rules.ordered_sum import ordered_sum_p
 from jax_splitk._rules.planning import Plan, plan_equation
 from jax_splitk._rules.primitive import product_p
+from jax_splitk._rules.rounded import rounded_p
 from jax_splitk._rules.scalar_bodies import SCALAR_BODIES, in_scalar_body
 
 Where = Callable[[ReportEntry], Any]
@@ -57,6 +59,7 @@ class _Place:
         scope: The jaxpr that the walk is in, where plans are made.
         call: The equation of that jaxpr which calls the next, if XLA inlines it.
         answers: All that `where` has said in this walk. The same answers must give the same jaxpr.
+        operation: What a report calls the equation that the walk is at.
     """
 
     source: str = _UNKNOWN
@@ -65,6 +68,7 @@ class _Place:
     scope: Scope | None = None
     call: JaxprEqn | None = None
     answers: list[bool] = dataclasses.field(default_factory=list)
+    operation: str = "dot"
 
 
 class Rewriter:
@@ -102,7 +106,8 @@ class Rewriter:
     def _bind(self, primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
         if "_prim" in params:
             return primitive.bind(*args, **params | {"_prim": self._in_hijax(params["_prim"], _Place())})
-        if primitive.ref_primitive or _is_inert(primitive, params):
+        changes = self._config.batch_invariant and (primitive is lax.reduce_sum_p or primitive in rounding.ARITHMETIC)
+        if primitive.ref_primitive or (_is_inert(primitive, params) and not changes):
             return primitive.bind(*args, **params)
         results = self._run(jax.make_jaxpr(lambda: primitive.bind(*args, **params))(), ())
         return results if primitive.multiple_results else results[0]
@@ -131,12 +136,16 @@ class Rewriter:
         eqns = []
         for eqn in jaxpr.eqns:
             if eqn.primitive is not lax.dot_general_p:
+                if self._orders(eqn, outer):
+                    moves[eqn] = reductions.move(eqn)
                 eqns.append(self._other(eqn, outer))
                 continue
             eqns.append(eqn)
             if not self._may_move(eqn, moves.get(eqn), _within(outer, eqn)):
                 moves.pop(eqn, None)
         eqns = substitute.apply(eqns, moves)
+        if self._config.batch_invariant and not outer.barrier:
+            eqns = rounding.apply(eqns)
         return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
     def _may_move(self, dot: JaxprEqn, move: substitute.Move | None, place: _Place) -> bool:
@@ -153,6 +162,19 @@ class Rewriter:
             except ValueError as error:
                 raise _located(str(error), dot, place) from None
         return True
+
+    def _orders(self, eqn: JaxprEqn, outer: _Place) -> bool:
+        """Whether it is a sum that is to get a fixed order. What cannot get one is listed, and never refused."""
+        if not (self._config.batch_invariant or eqn.primitive is ordered_sum_p) or not reductions.may_vary(eqn):
+            return False
+        place = dataclasses.replace(_within(outer, eqn), operation=reductions.name_of(eqn))
+        if why := reductions.obstacle(eqn, place.barrier):
+            self._list(eqn, place, reductions.unpromised(why))
+        elif eqn.primitive is lax.reduce_sum_p:
+            return self._admits(eqn, place, lambda: self._plan(eqn, place))
+        elif self._entries is not None:  # An inner `rewrite` has moved it.
+            self._list(eqn, place, self._plan(eqn, place))
+        return False
 
     def _other(self, eqn: JaxprEqn, outer: _Place) -> JaxprEqn:
         if _is_inert(eqn.primitive, eqn.params):
@@ -240,18 +262,20 @@ class Rewriter:
         if not self._plans:
             return True
         plan = make_plan()
-        admitted = self._where is None or bool(self._where(ReportEntry(place.source, _signature(eqn), plan)))
+        admitted = self._where is None or bool(self._where(_entry(eqn, place, plan)))
         place.answers.append(admitted)
         self._list(eqn, place, plan if admitted else Plan(reason="where= holds it back"))
         return admitted
 
     def _list(self, eqn: JaxprEqn, place: _Place, plan: Plan) -> None:
         if self._entries is not None and place.runs:
-            self._entries.append(ReportEntry(place.source, _signature(eqn), plan))
+            self._entries.append(_entry(eqn, place, plan))
 
     def _plan(self, eqn: JaxprEqn, place: _Place) -> Plan:
         if not _has_known_sizes(eqn):
             return Plan(reason="its sizes are symbolic, so its plan is chosen where it runs")
+        if eqn.primitive is not product_p:
+            return reductions.plan(eqn, self._device)
         assert place.scope is not None
         try:
             return plan_equation(eqn, place.scope, self._device)
@@ -271,7 +295,8 @@ def _is_inert(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     """Whether it neither is a product nor holds one."""
     if primitive is lax.dot_general_p or primitive.name in _OTHER_PRODUCTS or primitive.name in LATE_RULES:
         return False
-    return foreign.is_plain(primitive) and not any(map(foreign.is_jaxprs, params.values()))
+    is_plain = foreign.is_plain(primitive) or primitive in (ordered_sum_p, rounded_p)
+    return is_plain and not any(map(foreign.is_jaxprs, params.values()))
 
 
 def _places_of(eqn: JaxprEqn, jaxprs: Any, place: _Place) -> list[_Place | None]:
@@ -289,6 +314,10 @@ def _within(outer: _Place, eqn: JaxprEqn) -> _Place:
 def _located(message: str, eqn: JaxprEqn, place: _Place) -> ValueError:
     source = "" if place.source == _UNKNOWN else f", at {place.source}"
     return ValueError(f"{message}. The product is {_signature(eqn)}{source}")
+
+
+def _entry(eqn: JaxprEqn, place: _Place, plan: Plan) -> ReportEntry:
+    return ReportEntry(place.source, _signature(eqn), plan, place.operation)
 
 
 def _signature(eqn: JaxprEqn) -> str:

@@ -23,6 +23,9 @@ def rewrite(fun: Callable[P, R], config: Config | None = None, *, where: Where |
     It reaches inside `jit`, control flow, `checkpoint`, `shard_map` and custom rules, and covers the backward products
     whether `grad` is applied before or after it. Checkpoint policies keep their meaning.
 
+    With `Config(batch_invariant=True)` it also fixes the order of floating-point sums, and so of means, norms, softmax
+    and logsumexp. An operation whose order it cannot fix, such as a convolution, stays as it is, and `report` names it.
+
     `fun` is traced on each call, with its array arguments abstract and everything else as given, so put `jax.jit`
     around the result for speed. Updates to the variables of Flax NNX arguments are applied, which takes `nnx.jit` in
     place of `jax.jit`; any other change to an argument raises.

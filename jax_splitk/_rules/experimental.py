@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import jet
 
 from jax_splitk._config import for_derivatives
@@ -15,7 +16,9 @@ from jax_splitk._lowering import route
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import epilogue_type, is_inexact
 from jax_splitk._product.labels import Product
+from jax_splitk._rules.ordered_sum import ordered_sum_p
 from jax_splitk._rules.primitive import bind, product_p
+from jax_splitk._rules.rounded import rounded_p
 
 
 def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) -> tuple[jax.Array, Any]:
@@ -50,6 +53,8 @@ def register_sparse_rules() -> None:
     sparse = sys.modules.get("jax.experimental.sparse.transform")
     if sparse is not None and hasattr(sparse, "sparsify"):
         sparse.sparse_rules_bcoo[product_p] = sparse.sparse_rules_bcsr[product_p] = _sparse
+        sparse.sparse_rules_bcoo[ordered_sum_p] = sparse.sparse_rules_bcoo[lax.reduce_sum_p]
+        sparse.sparse_rules_bcoo[rounded_p] = sparse.sparse_rules_bcsr[rounded_p] = lambda environment, x: [x]
 
 
 def _sparse(environment: Any, *values: Any, product: Product) -> Any:
@@ -61,4 +66,6 @@ def _sparse(environment: Any, *values: Any, product: Product) -> Any:
 
 
 jet.jet_rules[product_p] = _taylor  # type: ignore[assignment]
+jet.deflinear(ordered_sum_p)
+jet.deflinear(rounded_p)
 register_sparse_rules()

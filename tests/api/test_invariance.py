@@ -19,6 +19,7 @@ from helpers import (
     ON_GPU,
     assert_close,
     assert_reads_in_place,
+    assert_same_bits,
     lowered_for,
     normal,
     output_of,
@@ -35,11 +36,6 @@ ROWS = (1, 2, 7, 16, 33, 128, 257, 1000, 4096) if ON_GPU else (1, 2, 7, 33, 130)
 K, N = (4133, 264) if ON_GPU else (2085, 24)
 TYPES = [(F16, F16, None), (BF16, BF16, None), (F32, F32, None), (F32, F32, "highest"), (BF16, F32, "highest")]
 TYPES += [(F64, F64, None), *((a, b, None) for a, b in MIXED)]
-
-
-def assert_same_bits(actual, expected):
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    np.testing.assert_array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}"), strict=True)
 
 
 def windows():

@@ -104,16 +104,17 @@ def two_lines(x, w):
 @pytest.mark.parametrize("config", [KERNELS, sk.Config(batch_invariant=True), sk.Config(slices=2)])
 def test_where_sees_the_entries_of_report_and_holds_products_back(config):
     everything, seen = sk.report(two_lines, config)(W, W), []
+    half = 3 if config.batch_invariant else 2  # It lists the sum of the mean too.
 
     def first_line(entry):
         seen.append(entry)
         return entry.source.split(":")[1] == everything[0].source.split(":")[1]
 
-    assert counts(sk.rewrite(two_lines, config, where=first_line), W, W) == (2, 2)
+    assert counts(sk.rewrite(two_lines, config, where=first_line), W, W) == (half, 2)
     assert seen == list(everything)
     report = sk.report(two_lines, config, where=first_line)(W, W)
-    assert report[:2] == everything[:2]
-    assert [(entry.plan.kernel, "where" in entry.reason) for entry in report[2:]] == [("xla", True)] * 2
+    assert report[:half] == everything[:half]
+    assert [(entry.plan.kernel, "where" in entry.reason) for entry in report[half:]] == [("xla", True)] * half
 
 
 def test_where_with_the_default_config():
