@@ -42,6 +42,19 @@ def describe(device: jax.Device) -> _planner.Device:
     return description
 
 
+def cuda_versions() -> str:
+    """Those of the CUDA module's runtime and of the driver, in words. Empty if there is no such module."""
+    if _cuda is None:
+        return ""
+    driver = _cuda.driver_version()
+    found = f"the driver supports CUDA {_dotted(driver)}" if driver else "there is no NVIDIA driver"
+    return f"built with CUDA {_dotted(_cuda.RUNTIME_VERSION)}; {found}"
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
@@ -79,8 +92,8 @@ def _driver_obstacle() -> str | None:
     if driver == 0 or driver // 1000 >= needed:
         return None
     return (
-        f"jax_splitk was built with CUDA {needed}, but the NVIDIA driver supports only CUDA {driver // 1000}."
-        f"{driver % 1000 // 10}. Update the driver, or build jax_splitk again with CUDACXX set to an older nvcc "
+        f"jax_splitk was built with CUDA {needed}, but the NVIDIA driver supports only CUDA {_dotted(driver)}. "
+        "Update the driver, or build jax_splitk again with CUDACXX set to an older nvcc "
         "(12.5 is the oldest that will do)."
     )
 
