@@ -1,5 +1,6 @@
 """What the tests of the public functions share."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compute_on import compute_on
 
 import jax_splitk as sk
 
@@ -107,6 +109,12 @@ def assert_reads_in_place(function, *args):
             value = reshaped[value]
         assert value.startswith("%arg"), text
     return text
+
+
+def offloaded(function):
+    if "out_memory_spaces" not in inspect.signature(compute_on).parameters:  # In older JAX it is a context.
+        return compute_on("device_host")(jax.jit(function))
+    return compute_on(function, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
 
 
 def start_python(code, *args, **environment):

@@ -16,7 +16,7 @@ from jax_splitk._rewrite import foreign
 from jax_splitk._rewrite.late_rules import LATE_RULES
 from jax_splitk._rewrite.substitute import Move, is_unreduced
 from jax_splitk._rules.ordered_sum import as_products, ordered_sum_p
-from jax_splitk._rules.planning import Plan, makers_in, plan_equation
+from jax_splitk._rules.planning import Plan, is_offloaded, makers_in, plan_equation
 from jax_splitk._rules.primitive import product_p
 
 _UNORDERED = frozenset(
@@ -54,6 +54,8 @@ def obstacle(eqn: JaxprEqn, barrier: str | None) -> str | None:
         return f"no kernel computes {eqn.primitive.name}"
     if barrier is not None:
         return barrier
+    if is_offloaded(eqn.ctx):
+        return "it is offloaded to the host"
     x, result = avals_of(*eqn.invars, *eqn.outvars)
     if is_unreduced(x, result) or any(x.sharding.spec[axis] is not None for axis in eqn.params["axes"]):
         return "it adds across devices"

@@ -20,6 +20,7 @@ from jax_splitk._lowering.route import PLATFORMS
 from jax_splitk._lowering.views import nominal_size
 from jax_splitk._product.dtypes import BF16, F16, F32, F64, allowing_64_bits
 from jax_splitk._product.labels import Product, drop, explicit_sharding, fresh_labels, relabel
+from jax_splitk._rules.planning import is_offloaded
 from jax_splitk._rules.primitive import bind
 from jax_splitk._rules.scalar_bodies import enclosing_body
 
@@ -73,7 +74,8 @@ def _batch(
 
 def _lower(ctx: mlir.LoweringRuleContext, x: Any, *, axes: tuple[int, ...], **params: Any) -> Any:
     # Unlike a product, a sum is never refused: where no custom call can go, it is XLA's.
-    possible = set(ctx.platforms or ctx.module_context.platforms) <= set(PLATFORMS) and enclosing_body() is None
+    has_kernels = set(ctx.platforms or ctx.module_context.platforms) <= set(PLATFORMS)
+    possible = has_kernels and enclosing_body() is None and not is_offloaded(ctx.jaxpr_eqn_ctx)
     function = as_products if possible else lax.reduce_sum
     given: Sequence[Any] = ctx.avals_in
     with allowing_64_bits(given[0].dtype):

@@ -1,15 +1,13 @@
 """With the default config, a program compiled for a GPU is no worse than JAX alone makes it."""
 
 import functools
-import inspect
 
 import jax
 import jax.numpy as jnp
 import pytest
 from gpu_compiler import Program, compile_all
-from helpers import BF16, F32, F64, I8, I32, KERNELS, assert_equal, count_calls, integers, spec
+from helpers import BF16, F32, F64, I8, I32, KERNELS, assert_equal, count_calls, integers, offloaded, spec
 from jax import lax
-from jax.experimental.compute_on import compute_on
 
 import jax_splitk as sk
 from jax_splitk._lowering.copies import XLA_MAKES_COPIES
@@ -78,10 +76,7 @@ def update_cache(cache, x, w):
 
 
 def on_host(a, b, config=None):
-    matmul = functools.partial(sk.matmul, config=config)
-    if "out_memory_spaces" not in inspect.signature(compute_on).parameters:  # In older JAX it is a context.
-        return compute_on("device_host")(jax.jit(matmul))(a, b)
-    return compute_on(matmul, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)(a, b)
+    return offloaded(functools.partial(sk.matmul, config=config))(a, b)
 
 
 CACHE = spec(2048, 8, N, dtype=BF16), X, spec(K, N, dtype=BF16)

@@ -24,6 +24,7 @@ from helpers import (
     integers,
     lowered_for,
     normal,
+    offloaded,
     reference,
     run,
     slow_after,
@@ -354,6 +355,13 @@ def test_what_cannot_be_promised_runs_and_is_named(name):
 
 def test_a_rewritten_function_inside_a_scalar_body():
     assert_equal(reference(lambda x: lax.reduce(x, 0.0, invariant(sum_of_two), (1,)), X), X.sum(1))
+
+
+def test_a_sum_on_the_host_is_xlas_and_is_named():
+    (entry,) = sk.report(offloaded(total), INVARIANT, device="H100")(X)
+    assert (entry.plan.kernel, "host" in entry.reason) == ("xla", True)
+    for function in (invariant(offloaded(total)), offloaded(invariant(total))):
+        assert count_calls(jax.jit(function).trace(X).lower(lowering_platforms=("cuda",)).as_text()) == 0
 
 
 def test_a_sum_past_the_limits_is_named():
