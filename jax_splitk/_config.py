@@ -25,8 +25,9 @@ class Config:
             slices), or `"workspace"` by a second kernel.
         swizzle: The order in which blocks take output tiles: `"identity"` is M fastest, `"horizontal"` N fastest.
         batch_invariant: Make an output element's bits independent of M, N, the batch, `vmap`, the layouts and the
-            element's position. A product that no kernel can compute then raises.
-        fallback: Let XLA's dot take the products that it does better.
+            element's position. A product that no kernel can compute then raises. With `rewrite`, it covers the sums and
+            the arithmetic between products too.
+        fallback: Let XLA's dot take the products that it does better. With `False` it takes none.
     """
 
     slices: int | None = None

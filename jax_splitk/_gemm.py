@@ -49,7 +49,7 @@ def gemm(
         b: `[..., k, n]`, or `[..., n, k]` with `trans_b`. Leading dimensions broadcast as in `matmul`. Either
             operand may be a `Quantized`.
         c: Broadcasts to the result. Where `beta` is 0, an Inf or NaN in it does not show.
-        alpha: A scalar, `[n]` or `[m, 1]`: the scales of quantised operands go here. It may be traced.
+        alpha: A scalar, `[n]`, `[1, n]` or `[m, 1]`: the scales of quantised operands go here. It may be traced.
         beta: A scalar, which may be traced.
         bias: `[n]`.
         activation: `"relu"`, `"gelu"` (the tanh form, as in `jax.nn.gelu`), `"silu"` or `None`.
@@ -112,8 +112,8 @@ def reduce(
 ) -> jax.Array:
     """The second kernel alone: adds `[..., slices, m, n]` over its slices and applies the epilogue of `gemm`.
 
-    The sum has a fixed order and is kept in f32 or wider. The result has the type of `partials` unless
-    `preferred_element_type` is given, except that int32 with an epilogue gives f32, as in `gemm`.
+    It takes f16, bf16, f32, f64 or int32. The sum has a fixed order and is kept in f32 or wider. The result has the
+    type of `partials` unless `preferred_element_type` is given, except that int32 with an epilogue gives f32.
     """
     check_choice("activation", activation, ACTIVATIONS)
     operands = (*_arrays(partials=partials), *_epilogue_operands(alpha, beta, c, bias))

@@ -29,7 +29,8 @@ def plan(
     Args:
         a, b: Arrays, `jax.ShapeDtypeStruct`s or `Quantized`s. One object given twice is planned as one array, as in
             `x.T @ x`.
-        device: A `jax.Device`, or a name such as `"H100"` or `"cpu"`, which needs no GPU. By default, JAX's own.
+        device: A `jax.Device`, or a name such as `"H100"`, `"A100"` or `"cpu"`, which needs no GPU. By default, JAX's
+            own.
     """
 
     def product(*arrays: jax.Array) -> jax.Array:

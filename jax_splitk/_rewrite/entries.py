@@ -15,7 +15,8 @@ class ReportEntry:
     Attributes:
         source: The file, line and function that it comes from.
         product: Its operands and result, such as `f32[100000,64] x f32[100000,8] -> f32[64,8]`.
-        plan: How it runs on the report's device.
+        plan: How it runs on the report's device. The kernel is `"xla"` also where `rewrite` would raise, or a size is
+            symbolic.
         operation: `"dot"` for a product, and otherwise JAX's name for it, such as `"reduce_sum"` or `"cumsum"`.
     """
 
@@ -26,7 +27,7 @@ class ReportEntry:
 
     @property
     def reason(self) -> str:
-        """Why it runs here or in XLA."""
+        """Why it runs here or in XLA, or the error that `rewrite` would raise."""
         return self.plan.reason
 
     def __str__(self) -> str:
