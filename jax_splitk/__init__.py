@@ -1,11 +1,11 @@
 """Split-K matrix products for JAX: fast where the output is small and K is long."""
 
-from jax_splitk import formats
+from jax_splitk import formats, linalg
 from jax_splitk._config import Config
 from jax_splitk._dots import dot_general, einsum, matmul
+from jax_splitk._export import export_safety_checks
 from jax_splitk._gemm import gemm, partials, reduce
 from jax_splitk._gram import gram
-from jax_splitk._lowering.custom_call import export_safety_checks
 from jax_splitk._plan import plan
 from jax_splitk._quantize import quantize
 from jax_splitk._quantized import Quantized
@@ -31,6 +31,7 @@ __all__ = [
     "formats",
     "gemm",
     "gram",
+    "linalg",
     "matmul",
     "partials",
     "plan",

@@ -18,10 +18,13 @@ INCLUDES = {
     "cuda/ptx/": (),
     "cuda/mma/": DEVICE,
     "cuda/wgmma/": (*DEVICE, "cuda/mma/"),
+    "cuda/qr/": DEVICE,
+    "cuda/qr/launch": ("layout/", "cuda/qr/params.h", "cuda/host/runtime"),
+    "cuda/qr/handler": ("layout/", "call/", "cuda/qr/launch", "cuda/host/runtime"),
     "cuda/host/": ("layout/", "cuda/params.h", "cuda/kernels.h", "cuda/ptx/sync"),
     "cuda/host/handler": ("layout/", "call/", "planner/", "cuda/host/"),
     "cuda/host/direct": ("layout/", "call/", "cuda/host/"),
-    "python/": ("layout/", "call/", "planner/", "cpu/handler", "cuda/host/"),
+    "python/": ("layout/", "call/", "planner/", "cpu/handler", "cuda/host/", "cuda/qr/handler"),
 }
 LAYERS = ("_product", "_lowering", "_rules", "_rewrite")
 

@@ -7,6 +7,7 @@
 #include "ffi/cuda/host/direct.h"
 #include "ffi/cuda/host/handler.h"
 #include "ffi/cuda/host/runtime.h"
+#include "ffi/cuda/qr/handler.h"
 #include "ffi/python/handlers.h"
 
 namespace nb = nanobind;
@@ -23,7 +24,12 @@ NB_MODULE(_cuda, module) {
   });
   module.def("device", DescribeDevice, "ordinal"_a);
   module.def("handled_calls", HandledCalls);
-  module.def("handlers", [] { return Capsules(CudaHandlerOf); });
+  module.def("handlers", [] {
+    nb::dict targets = Capsules(CudaHandlerOf);
+    targets[qr::kQrTarget] = nb::capsule(reinterpret_cast<void*>(qr::QrHandler));
+    targets[qr::kSvdTarget] = nb::capsule(reinterpret_cast<void*>(qr::SvdHandler));
+    return targets;
+  });
 
   nb::class_<DeviceBuffer>(module, "Buffer")
       .def(nb::init<size_t>(), "size"_a)

@@ -21,15 +21,18 @@ product_p.def_impl(functools.partial(xla.apply_primitive, product_p))
 
 def bind(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
     """Applies the primitive to those of `operands` that the product names."""
-    arrays = [operands[role] for role in product.labels]
-    # Inside shard_map, every operand must vary over the same mesh axes.
-    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
-    missing = [tuple(varying - jax.typeof(x).mat.varying) for x in arrays]
-    arrays = [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
+    arrays = vary_alike([operands[role] for role in product.labels])
     result: jax.Array = product_p.bind(*arrays, product=product)
     if isinstance(result, jax.core.Tracer):
         show_to_checkify(result)
     return result
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, every operand of a primitive must vary over the same mesh axes."""
+    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
+    missing = [tuple(varying - jax.typeof(x).mat.varying) for x in arrays]
+    return [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
 
 
 def show_to_checkify(result: jax.Array) -> None:

@@ -84,15 +84,7 @@ def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callabl
     def partition(mesh: Any, arguments: Sequence[Any], result: Any) -> tuple[Any, ...]:
         avals = product.by_role(arguments)
         split = _choose_split(product, avals, result.sharding)
-        per_device = _per_device(local, product, facts, avals, split)
-
-        def manual(*arrays: jax.Array) -> jax.Array:
-            # Sharding annotations from the caller's explicit axes must not outlive partitioning.
-            current = jax.sharding.get_abstract_mesh()
-            types = dict.fromkeys(current.axis_names, AxisType.Manual)
-            with jax.sharding.use_abstract_mesh(current.update_axis_types(types) if current.explicit_axes else current):
-                return per_device(*arrays)
-
+        manual = as_manual(_per_device(local, product, facts, avals, split))
         shardings = tuple(NamedSharding(mesh, _spec(split, labels)) for labels in product.labels.values())
         return mesh, manual, NamedSharding(mesh, _spec(split, product.out)), shardings
 
@@ -118,6 +110,18 @@ def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callabl
         return result
 
     return function
+
+
+def as_manual(per_device: Callable[..., Any]) -> Callable[..., Any]:
+    """Sharding annotations from the caller's explicit axes must not outlive partitioning."""
+
+    def manual(*arrays: jax.Array) -> Any:
+        current = jax.sharding.get_abstract_mesh()
+        types = dict.fromkeys(current.axis_names, AxisType.Manual)
+        with jax.sharding.use_abstract_mesh(current.update_axis_types(types) if current.explicit_axes else current):
+            return per_device(*arrays)
+
+    return manual
 
 
 def with_devices(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:

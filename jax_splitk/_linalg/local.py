@@ -1,0 +1,87 @@
+"""The factorisations on one device: a custom call of docs/custom-calls.md where a kernel fits, and else JAX's own."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+QR_TARGET, SVD_TARGET = "jax_splitk_qr_v2", "jax_splitk_svd_v2"
+KERNEL_PLATFORMS: tuple[str, ...] = ("cuda",)  # Elsewhere, `jnp.linalg` does each device's part.
+
+# What is asked of the operands, which stand side by side. "basis" is the SVD of a square matrix for a solver: where s
+# is zero, or nearly, V^H's row need not be orthogonal to the rest, and in return its small entries keep their digits.
+Job = Literal["r", "qr", "s", "svd", "basis"]
+Kind = Literal["square", "values", "tall"]
+RESULTS: dict[Job, tuple[Kind, ...]] = {
+    "r": ("square",),
+    "qr": ("tall", "square"),
+    "s": ("values",),
+    "svd": ("tall", "values", "square"),
+    "basis": ("tall", "values", "square"),
+}
+
+
+def at_least(size: Any, bound: Any) -> bool:
+    """False too where symbolic sizes leave it open."""
+    try:
+        return bool(size >= bound)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def factor(job: Job, platform: str, *blocks: jax.Array) -> Sequence[jax.Array]:
+    rows, cols, dtype = blocks[0].shape[-2], sum(block.shape[-1] for block in blocks), blocks[0].dtype
+    # The limits are those of ffi/cuda/qr/params.h.
+    has_qr = platform in KERNEL_PLATFORMS and cols <= (64 if dtype == np.complex128 else 128) and at_least(rows, cols)
+    has_svd = has_qr and cols <= (48 if dtype.kind == "c" else 64)
+    if not (has_svd if job == "basis" else has_qr):
+        return _with_jax(job, jnp.concatenate(blocks, -1))
+    if job == "basis":
+        return _call_svd(*blocks)
+    if job in ("r", "qr"):
+        return _call_qr(blocks, with_q=job == "qr")
+    if job == "s":
+        (r,) = _call_qr(blocks, with_q=False)
+        return _call_svd(r)[1:2] if has_svd else _with_jax(job, r)
+
+    q, r = _call_qr(blocks, with_q=True)
+    u, s, vh = factor("basis", platform, r)
+    if has_svd:
+        # Supplies the vectors of zero singular values. The others keep their signs, as R's diagonal is not negative.
+        vh = _call_qr([vh.mT], with_q=True)[0].mT
+    return jnp.matmul(q, u, precision="highest"), s, vh
+
+
+def _with_jax(job: Job, a: jax.Array) -> Sequence[jax.Array]:
+    if job in ("r", "qr"):
+        return jax.tree.leaves(jnp.linalg.qr(a, "r" if job == "r" else "reduced"))
+    return jax.tree.leaves(jnp.linalg.svd(a, full_matrices=False, compute_uv=job != "s"))
+
+
+def _call_qr(blocks: Sequence[jax.Array], with_q: bool) -> Sequence[jax.Array]:
+    rows, n, dtype = blocks[0].shape[-2], sum(block.shape[-1] for block in blocks), blocks[0].dtype
+    # Room for every level's triangles and reflectors, with two slices on each of 160 multiprocessors.
+    slices = jax.core.min_dim(rows // max(3 * n, 128), 320)
+    workspace = (3 * slices // 2 + 6) * n * (n + 4) + with_q * n * (rows // 32)
+    shapes = [(n, n), *[(rows, n)] * with_q, (workspace,)]
+    r, *q, _ = _call(QR_TARGET, blocks, [(shape, dtype) for shape in shapes])
+    return *q, r
+
+
+def _call_svd(a: jax.Array) -> Sequence[jax.Array]:
+    vectors = a.shape[-2:], a.dtype
+    return _call(SVD_TARGET, [a], [vectors, (a.shape[-1:], jnp.finfo(a.dtype).dtype), vectors])
+
+
+def _call(target: str, operands: Sequence[jax.Array], types: Sequence[Any]) -> Sequence[jax.Array]:
+    """`types` holds the shape and dtype of each result for one matrix. The call itself has one batch axis."""
+    batch = operands[0].shape[:-2]
+    count = math.prod(batch)
+    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in types])
+    results = call(*(x.reshape(count, *x.shape[-2:]) for x in operands))
+    # Without the barrier XLA may fuse the call with an update in place, which puts a result over an operand.
+    return [lax.optimization_barrier(result).reshape(*batch, *result.shape[1:]) for result in results]
