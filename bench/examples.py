@@ -1,4 +1,4 @@
-"""Times each program in examples/ from end to end, with jax_splitk and without. Training needs Flax and Optax."""
+"""Times whole programs, most from examples/, with jax_splitk and without. Training needs Flax and Optax."""
 
 import dataclasses
 import functools
@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 
 import jax_splitk as sk
 from bench import command, contest
 from bench.results import Row
 from bench.timing import compile_ahead, time_in_turns
-from examples import decode_int8, ensemble, least_squares
+from examples import decode_int8, ensemble
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,14 @@ class Example:
     tolerance: float
 
 
+def least_squares(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jax.scipy.linalg.solve(x.T @ x, x.T @ y, assume_a="pos")
+
+
+def covariance(x: jax.Array) -> jax.Array:
+    return jnp.cov(x, rowvar=False)
+
+
 def centred_by_hand(x: jax.Array) -> jax.Array:
     """The covariance again. XLA's subtraction alone is slower here than it is when fused with padding for XLA's dot."""
     centred = x - x.mean(axis=0)
@@ -38,8 +47,9 @@ def centred_by_hand(x: jax.Array) -> jax.Array:
 
 def statistics(shrink: int) -> Iterator[Example]:
     rows = 1_000_000 // shrink
-    x, y = jax.jit(least_squares.make_data, static_argnums=(0, 1))(rows, 50)
-    programs = (least_squares.least_squares, (x, y)), (least_squares.covariance, (x,)), (centred_by_hand, (x,))
+    x = jax.random.normal(jax.random.key(0), (rows, 50), jnp.float64)
+    y = x @ jnp.arange(50) + jax.random.normal(jax.random.key(1), (rows,), jnp.float64)
+    programs = (least_squares, (x, y)), (covariance, (x,)), (centred_by_hand, (x,))
     for function, arguments in programs:
         yield Example(function.__name__, f"{rows} x 50 f64", function, sk.rewrite(function), arguments, 1e-10)
 

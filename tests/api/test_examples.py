@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import import_nnx
 
-from examples import decode_int8, ensemble, least_squares
+from examples import decode_int8, ensemble
 
 
 def dots_on_kernels(capsys):
@@ -19,9 +19,13 @@ def on_gpu():
     return jax.default_backend() == "gpu"
 
 
-def test_least_squares(capsys):
-    assert max(least_squares.main(rows=50_000, features=7)) < 0.03
-    assert dots_on_kernels(capsys) == 2
+def test_health_insurance(capsys):
+    pytest.importorskip("statsmodels")
+    from examples import health_insurance
+
+    differences = health_insurance.main()
+    assert len(differences) == 5 and all(difference < 1e-9 for difference in differences.values())
+    assert dots_on_kernels(capsys) >= 1
 
 
 def test_train_mlp(capsys):
