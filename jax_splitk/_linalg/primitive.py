@@ -18,7 +18,6 @@ from jax_splitk._linalg import local, sharding
 from jax_splitk._linalg.local import RESULTS, Job
 from jax_splitk._product.dtypes import allowing_64_bits
 from jax_splitk._rules.planning import is_offloaded
-from jax_splitk._rules.primitive import vary_alike
 from jax_splitk._rules.sharding import mode_of, with_devices
 
 factor_p = Primitive("jax_splitk_factor")
@@ -27,8 +26,8 @@ factor_p.def_impl(functools.partial(xla.apply_primitive, factor_p))
 
 
 def factor(job: Job, *blocks: jax.Array) -> Sequence[jax.Array]:
-    """The blocks have one type, and one shape but for their columns. Together they are no wider than they are tall."""
-    results: Sequence[jax.Array] = factor_p.bind(*vary_alike(blocks), job=job)
+    """The blocks' types differ only in their numbers of columns. Together they are no wider than they are tall."""
+    results: Sequence[jax.Array] = factor_p.bind(*blocks, job=job)
     return results
 
 

@@ -66,7 +66,7 @@ def over_automatic_mesh(job: Job, platform: str, avals: Sequence[Any]) -> Functi
     rule = " -> ".join(", ".join(batch + axes for axes in side) for side in (operands, results))
     whole = [axis for axis in " ".join(operands + results).split() if axis != "rows" or job == "basis"]
     partitioned = custom_partitioning(lambda *blocks: tuple(local.factor(job, platform, *blocks)))
-    partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
+    partitioned.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(dict.fromkeys(whole)))
 
     def function(*blocks: jax.Array) -> Sequence[jax.Array]:
         # The compilation cache sees the program but not the callback, so the program has to name what it depends on.

@@ -8,12 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_splitk._dots import matmul
 from jax_splitk._linalg.primitive import factor
+from jax_splitk._rules.primitive import vary_alike
 
 Array = jax.Array
 _dot = functools.partial(jnp.matmul, precision="highest")
@@ -121,27 +122,48 @@ def _squared_norms(x: Array) -> Array:
     return (x * x.conj()).real.sum(0)
 
 
-@jax.custom_jvp
+def _project(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """R, `Q^H b`, and the squared length of what each column of `b` has outside Q's range."""
+    q, r = factor("qr", a)
+    b = _like(b, q)
+    inside = _inner(q, b)
+    return r, inside, _squared_norms(b - _dot(q, inside))
+
+
+def _project_alongside(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """The same with no Q, for one column. Among several, one's NaN would spread to the next."""
+    (both,) = factor("r", a, b)
+    return both[:-1, :-1], both[:-1, -1:], _squared_norms(both[-1:, -1:])
+
+
+_project_column = custom_vmap(_project_alongside)
+
+
+@_project_column.def_vmap
+def _project_columns(_: int, batched: list[bool], a: Array, b: Array) -> tuple[Any, Any]:
+    """A shared `a` is factored once."""
+    a_axis, b_axis = (0 if is_batched else None for is_batched in batched)
+    project = jax.vmap(_project_alongside if batched[0] else _project, (a_axis, b_axis), (a_axis, 0, 0))
+    return project(a, b), (batched[0], True, True)
+
+
 def lstsq(a: Array, b: Array, rcond: Array) -> tuple[Array, Array, Array, Array]:
-    """`b` is a matrix. The problem is first made square, by the reflectors that reduce `a`."""
-    n = a.shape[1]
-    # One column rides along with `a`, and Q is never formed. Among several, one's NaN would spread to the next.
-    if b.shape[1] == 1:
-        (both,) = factor("r", a, b)
-        r, inside, outside = both[:n, :n], both[:n, n:], both[n:, n:]
-    else:
-        q, r = factor("qr", a)
-        b = _like(b, q)
-        inside = _inner(q, b)
-        outside = b - _dot(q, inside)
+    """`b` is a matrix."""
+    x, squares, s = _solve(*vary_alike([a, b, rcond]))
+    return x, squares, _kept(s, rcond).sum(), s
+
+
+@jax.custom_jvp
+def _solve(a: Array, b: Array, rcond: Array) -> tuple[Array, Array, Array]:
+    r, inside, outside = (_project_column if b.shape[1] == 1 else _project)(a, b)
     u, s, vh = factor("basis", r)
     kept, c = _kept(s, rcond), _dot(_adjoint(u), inside)
     x = _dot(_adjoint(vh), _reciprocal(s, kept)[:, None].astype(a.dtype) * c)
-    return x, _squared_norms(outside) + _squared_norms(jnp.where(kept[:, None], 0, c)), kept.sum(), s
+    return x, outside + _squared_norms(jnp.where(kept[:, None], 0, c)), s
 
 
-@lstsq.defjvp
-def _lstsq_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+@_solve.defjvp
+def _solve_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
     """In the basis of the singular vectors, where x is V y. Equal singular values do it no harm."""
     u, s, vh = svd(primals[0])
     b, da, db = (_like(x, u) for x in (primals[1], *tangents[:2]))
@@ -162,5 +184,4 @@ def _lstsq_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
     dx = _dot(v, dy)
     unexplained = jnp.where(kept[:, None], 0, values * c)  # V^H A^H times the residual.
     dsquares = 2 * ((residual.conj() * (db - _dot(da, x))).sum(0) - (unexplained.conj() * dy).sum(0)).real
-    results = x, _squared_norms(residual), kept.sum(), s
-    return results, (dx, dsquares, np.zeros((), jax.dtypes.float0), _diagonal(p).real)
+    return (x, _squared_norms(residual), s), (dx, dsquares, _diagonal(p).real)

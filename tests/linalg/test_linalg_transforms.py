@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from linalg_helpers import C128, assert_qr, assert_svd, call, random, with_values, x64  # noqa: F401
 
 import jax_splitk as sk
+from jax_splitk._linalg.local import KERNEL_PLATFORMS, QR_TARGET
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "exported_linalg_v2.bin"
 
@@ -105,6 +106,12 @@ def test_vmap(axes):
     )
 
 
+def test_vmap_over_b_factors_a_once():
+    solve = jax.jit(jax.vmap(sk.linalg.lstsq, (None, 0)))
+    a, b = spec(10_000, 50), spec(30, 10_000)
+    assert solve.lower(a, b).compile().memory_analysis().temp_size_in_bytes < 8 * a.size * 4
+
+
 @pytest.mark.slow
 def test_rewrite_scan_and_checkpoint():
     def program(linalg, a, b):
@@ -133,9 +140,10 @@ def test_sharded_rows_stay_where_they_are(axis_type, layout):
     def program(linalg, a, b):
         def total(a, b):
             results = linalg.qr(a)[0] ** 4, linalg.svd(a, full_matrices=False)[0] ** 4, *lstsq(linalg, a, b)
-            return sum(x.sum() for x in (*results, *one_column(linalg, a, b)))
+            return sum(x.sum() for x in results)
 
-        return abs(linalg.qr(a)[0]), jax.value_and_grad(total, (0, 1))(a, b)
+        plain = abs(linalg.qr(a)[0]), values_alone(linalg, a, b), lstsq(linalg, a, b), one_column(linalg, a, b)
+        return *plain, jax.grad(total, (0, 1))(a, b)
 
     args, mesh = problem(), mesh_of(axis_type)
     with jax.set_mesh(mesh):
@@ -174,6 +182,7 @@ def test_inside_shard_map():
     )
     expected = np.concatenate([np.linalg.lstsq(half, b)[0] for half in np.split(a, 2)])
     assert_close(jax.jit(solve)(a, b), expected, 1e-12)
+    assert jax.eval_shape(jax.grad(lambda b: solve(a, b).sum()), b).shape == b.shape
 
 
 def exported(function, *args, **options):
@@ -185,7 +194,7 @@ def test_export_with_symbolic_sizes_for_several_platforms():
     (m,) = export.symbolic_shape("m", constraints=["m >= 5"])
     function = functools.partial(everything, sk.linalg)
     program = exported(function, spec(m, 4, dtype=F64), spec(m, 2, dtype=F64), platforms=("cpu", "cuda"))
-    assert "lapack_dgeqrf" in program.mlir_module()
+    assert (QR_TARGET in program.mlir_module()) == ("cuda" in KERNEL_PLATFORMS)
     for rows in (5, 3000):
         args = problem(rows)
         assert_close(program.call(*args), reference(functools.partial(everything, jnp.linalg), *args), 1e-9)
