@@ -34,26 +34,34 @@ def at_least(size: Any, bound: Any) -> bool:
 
 
 def factor(job: Job, platform: str, *blocks: jax.Array) -> Sequence[jax.Array]:
-    rows, cols, dtype = blocks[0].shape[-2], sum(block.shape[-1] for block in blocks), blocks[0].dtype
-    # The limits are those of ffi/cuda/qr/params.h.
-    has_qr = platform in KERNEL_PLATFORMS and cols <= (64 if dtype == np.complex128 else 128) and at_least(rows, cols)
-    has_svd = has_qr and cols <= (48 if dtype.kind == "c" else 64)
-    if not (has_svd if job == "basis" else has_qr):
-        return _with_jax(job, jnp.concatenate(blocks, -1))
-    if job == "basis":
-        return _call_svd(*blocks)
-    if job in ("r", "qr"):
+    *batch, rows, _ = blocks[0].shape
+    cols, dtype = sum(block.shape[-1] for block in blocks), blocks[0].dtype
+    # The limits on columns are those of ffi/cuda/qr/params.h.
+    possible = platform in KERNEL_PLATFORMS and at_least(rows, cols)
+    has_qr = possible and cols <= (64 if dtype == np.complex128 else 128) and _pays(batch, rows, cols * dtype.itemsize)
+    has_svd = possible and cols <= (48 if dtype.kind == "c" else 64)
+    if job in ("r", "qr") and has_qr:
         return _call_qr(blocks, with_q=job == "qr")
+    if job == "basis" and has_svd:
+        return _call_svd(*blocks)
+    if job not in ("s", "svd") or not (has_qr or has_svd):
+        return _with_jax(job, jnp.concatenate(blocks, -1))
     if job == "s":
-        (r,) = _call_qr(blocks, with_q=False)
+        (r,) = factor("r", platform, *blocks)
         return _call_svd(r)[1:2] if has_svd else _with_jax(job, r)
 
-    q, r = _call_qr(blocks, with_q=True)
+    q, r = factor("qr", platform, *blocks)
     u, s, vh = factor("basis", platform, r)
     if has_svd:
         # Supplies the vectors of zero singular values. The others keep their signs, as R's diagonal is not negative.
         vh = _call_qr([vh.mT], with_q=True)[0].mT
     return jnp.matmul(q, u, precision="highest"), s, vh
+
+
+def _pays(batch: Sequence[Any], rows: Any, row_bytes: int) -> bool:
+    """Long rows make short tiles and a deep tree, which takes longer than cuSOLVER does on one small matrix."""
+    least_rows = 0 if row_bytes <= 256 else 1 << 16 if row_bytes <= 512 else 1 << 18
+    return not (at_least(1, math.prod(batch)) and at_least(least_rows - 1, rows))
 
 
 def _with_jax(job: Job, a: jax.Array) -> Sequence[jax.Array]:

@@ -158,7 +158,10 @@ def _solve(a: Array, b: Array, rcond: Array) -> tuple[Array, Array, Array]:
     r, inside, outside = (_project_column if b.shape[1] == 1 else _project)(a, b)
     u, s, vh = factor("basis", r)
     kept, c = _kept(s, rcond), _dot(_adjoint(u), inside)
-    x = _dot(_adjoint(vh), _reciprocal(s, kept)[:, None].astype(a.dtype) * c)
+    inverse = _reciprocal(s, kept)[:, None].astype(a.dtype)
+    x = _dot(_adjoint(vh), inverse * c)
+    # A step of refinement restores the digits of x's small entries, where the columns differ in scale.
+    x += _dot(_adjoint(vh), inverse * _dot(_adjoint(u), inside - _dot(r, x)))
     return x, outside + _squared_norms(jnp.where(kept[:, None], 0, c)), s
 
 

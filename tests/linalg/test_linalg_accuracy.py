@@ -83,7 +83,7 @@ def test_lstsq_at_any_rank_and_scale(dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "digits"), [("longley", 9), ("wampler2", 9), ("wampler3", 8), ("wampler5", 4.5), ("filip", 5)]
+    ("name", "digits"), [("longley", 10), ("wampler2", 9), ("wampler3", 8), ("wampler5", 4.5), ("filip", 6)]
 )
 def test_certified_values(name, digits):
     """Repeating the observations makes the matrix tall, and leaves the solution as it is."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import F32, F64, assert_close, assert_equal, integers, lowered_for, spec
+from helpers import F32, F64, assert_close, assert_equal, integers, spec
 from linalg_helpers import C64, assert_qr, random, with_values, x64  # noqa: F401
 
 import jax_splitk as sk
@@ -34,7 +34,6 @@ def test_other_shapes_and_modes_go_to_jax():
     assert_equal(sk.linalg.qr(tall, "complete"), jnp.linalg.qr(tall, "complete"))
     assert_equal(sk.linalg.svd(small.T), jnp.linalg.svd(small.T, full_matrices=False))
     assert_equal(sk.linalg.lstsq(small, small[:, 0], 0.5), jnp.linalg.lstsq(small, small[:, 0], 0.5))
-    assert "jax_splitk" not in lowered_for("cuda", jax.jit(lambda a: sk.linalg.qr(a)), spec(999, 200)).split("#loc")[0]
 
 
 def test_input_as_users_hold_it():

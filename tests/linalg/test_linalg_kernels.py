@@ -6,21 +6,21 @@ import jax
 import numpy as np
 import pytest
 from gpu_compiler import Program, compile_all
-from helpers import F32, F64, assert_equal, spec
+from helpers import F32, F64, assert_equal, lowered_for, spec
 from linalg_helpers import C64, C128, assert_qr, assert_svd, call, needs_kernels, random, x64  # noqa: F401
 
 import jax_splitk as sk
 from jax_splitk._linalg.local import KERNEL_PLATFORMS, QR_TARGET, SVD_TARGET
 
-SHAPES = [(F32, 9000, 1), (F64, 4097, 4), (C64, 2049, 7), (F32, 5000, 16), (F64, 1281, 17), (C128, 3000, 32)]
-SHAPES += [(F32, 1537, 33), (C128, 600, 48), (C64, 800, 49), (F64, 700, 64), (F32, 1025, 65), (C64, 900, 100)]
-SHAPES += [(F64, 1700, 128)]
+# For each type, a width in every entry of kShapes that takes it.
+WIDTHS = {F32: (1, 9, 16, 17, 40, 50, 57, 65), F64: (8, 12, 13, 32, 33, 56, 64, 128), C64: (3, 9, 31, 48, 100)}
+WIDTHS |= {C128: (7, 16, 20, 49)}
 
 
 @needs_kernels
-@pytest.mark.parametrize(("dtype", "rows", "cols"), SHAPES, ids=str)
-def test_every_tile_shape(dtype, rows, cols):
-    a = random(2, rows, cols, dtype=dtype)
+@pytest.mark.parametrize(("dtype", "cols"), [(dtype, n) for dtype in WIDTHS for n in WIDTHS[dtype]], ids=str)
+def test_every_tile_shape(dtype, cols):
+    a = random(2, 40_000 // max(cols, 8) + 6 * cols + 1, cols, dtype=dtype)
     a[1, :, cols // 2 :] = a[1, :, :1]
     qr, svd = call(lambda a: (sk.linalg.qr(a), sk.linalg.svd(a)), a)
     assert_qr(a, *qr)
@@ -45,6 +45,13 @@ def test_an_empty_batch():
     assert (u.shape, s.shape, vh.shape) == ((0, 300, 2), (0, 2), (0, 2, 2))
 
 
+@pytest.mark.skipif("cuda" not in KERNEL_PLATFORMS, reason="the kernels are not in use")
+def test_one_small_wide_matrix_goes_to_jax():
+    shapes = [(256, 64), (512, 128), (2, 512, 128), (1 << 16, 128), (1 << 20, 129)]
+    used = [QR_TARGET in lowered_for("cuda", sk.linalg.qr, spec(*shape)) for shape in shapes]
+    assert used == [True, False, True, True, False]
+
+
 def raw(target, operands, results):
     types = [x if isinstance(x, jax.ShapeDtypeStruct) else spec(*x) for x in results]
     return jax.device_get(jax.ffi.ffi_call(target, types)(*operands))
@@ -66,7 +73,7 @@ def test_a_small_workspace_means_fewer_slices(workspace):
         (QR_TARGET, [(1, 9, 2)], [(1, 2, 2)], "2 or 3 results"),
         (QR_TARGET, [(1, 9, 2), (1, 8, 1)], [(1, 3, 3), (0,)], "shape of b"),
         (QR_TARGET, [(1, 9, 2)], [(1, 2, 2), (1, 8, 2), (99,)], "shape of q"),
-        (QR_TARGET, [(1, 9, 2)], [(1, 2, 2), (1, 9, 2), (0,)], "needs a workspace of 32 bytes"),
+        (QR_TARGET, [(1, 9, 2)], [(1, 2, 2), (1, 9, 2), (0,)], "needs a workspace of 16 bytes"),
         (QR_TARGET, [(1, 2, 3)], [(1, 3, 3), (0,)], "at least as many rows"),
         (QR_TARGET, [(1, 200, 129)], [(1, 129, 129), (0,)], "at most 128 columns"),
         (SVD_TARGET, [(1, 3, 2)], [(1, 3, 3), (1, 3), (1, 3, 3)], "must be square"),

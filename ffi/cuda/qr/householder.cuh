@@ -5,11 +5,9 @@
 // the triangle. In the first tile it is the tile's own row j, which moves out into the triangle: starting from a
 // triangle of zeros would be modified Gram-Schmidt, whose Q loses its orthogonality.
 //
-// Columns past the last one hold anything at all, and reach no result.
-// The triangle stays in global memory, where only thread j touches column j. It reads one row ahead.
+// A step is bound by latency, so it has one barrier, and everything that can be is known at compile time.
 #pragma once
 
-#include "ffi/cuda/ptx/copy.cuh"
 #include "ffi/cuda/qr/tile.cuh"
 
 namespace splitk::qr {
@@ -34,207 +32,305 @@ struct Reflector {
 template <class T, class R>
 SPLITK_DEVICE Reflector<T> Reflect(T pivot, R below, R& diagonal) {
   const R rest = Real<T> ? below : fma(Im(pivot), Im(pivot), below);
-  const bool negligible = rest < PowerOfTwo<R>(kNegligible<R>);
-  // The stand-in keeps the square root and the division on their fast paths.
-  const R norm = copysign(sqrt(fma(Re(pivot), Re(pivot), negligible ? R{1} : rest)), Re(pivot));
+  const R squares = fma(Re(pivot), Re(pivot), rest), length = Sqrt(squares), norm = copysign(length, Re(pivot));
   const T head = pivot + Cast<T>(norm);
   T gain;
   if constexpr (Real<T>) {
-    gain = 1 / (norm * head);
+    gain = Reciprocal(fma(fabs(pivot), length, squares));
   } else {
-    gain = Conj(head) * (1 / Abs2(head)) * (1 / norm);
+    gain = Conj(head) * Reciprocal(Abs2(head)) * Reciprocal(norm);
   }
+  const bool negligible = rest < PowerOfTwo<R>(kNegligible<R>);
   diagonal = negligible ? Re(pivot) : -norm;
-  return {Select(negligible, Cast<T>(-diagonal), head), Select(negligible, T{}, gain)};
+  return {negligible ? Cast<T>(-Re(pivot)) : head, negligible ? T{} : gain};
 }
 
-// This block's share of a level.
-template <class T>
-struct Slice {
-  int64_t first_row, rows;  // The first row is counted through the whole batch.
-  T* triangle;
-  Reflector<T>* reflectors;
+// A block's shared memory. Columns past the matrix's last hold anything at all, and reach no result.
+template <class T, int kShape>
+struct Shared {
+  using Layout = Tile<T, kShape>;
+  static constexpr int kLanes = Layout::kLanes, kWidth = Layout::kWidth;
+  static constexpr bool kHasRoom = kLanes < 16;
 
-  SPLITK_DEVICE explicit Slice(const Level& p) {
-    const int64_t block = blockIdx.x, start = blockIdx.x % p.slices * p.slice_rows;
-    first_row = blockIdx.x / p.slices * p.rows + start;
-    rows = min(p.slice_rows, p.rows - start);
-    triangle = static_cast<T*>(p.triangles) + block * p.cols * p.cols;
-    reflectors = static_cast<Reflector<T>*>(p.coefficients) + (p.q ? block * p.tiles * p.cols : 0);
+  typename Layout::Sums sums[2];  // Steps alternate between the two.
+  T triangle[kWidth * (kWidth + kLanes) / 2];
+  Reflector<T> reflectors[kWidth];  // Of the tile.
+  RealOf<T> scales[kWidth];
+  union {
+    int largest[Layout::kWarps][kWidth];
+    // See Vectors. The padding spreads a group's lanes over the banks.
+    typename Layout::Chunk vectors[kHasRoom ? Layout::kRows / Layout::kChunk : 1][kLanes][Layout::kGroups + 1];
+  };
+
+  static SPLITK_DEVICE Shared& Get() {
+    extern __shared__ Complex<double> shared[];
+    return *reinterpret_cast<Shared*>(shared);
   }
 
-  // Of a tile. Not positive past the slice's end.
-  SPLITK_DEVICE int RowsOf(const Level& p, int tile) const {
-    return static_cast<int>(min(rows - int64_t{tile} * p.tile.rows, int64_t{p.tile.rows}));
+  // Row first * kLanes + owner of the triangle, which is stored from column first * kLanes on.
+  SPLITK_DEVICE T& At(int first, int owner, int col) {
+    const int skipped = first * kLanes;
+    return triangle[skipped * (2 * kWidth + kLanes - skipped) / 2 + owner * (kWidth - skipped) + col - skipped];
+  }
+
+  SPLITK_DEVICE T& At(int row, int col) { return At(row / kLanes, row % kLanes, col); }
+
+  SPLITK_DEVICE void SetRow(int first, int owner, const T (&row)[Layout::kCols]) {
+#pragma unroll
+    for (int k = first; k < Layout::kCols; ++k) At(first, owner, k * kLanes + threadIdx.x % kLanes) = row[k];
   }
 };
 
-template <class T>
-SPLITK_DEVICE void PrefetchElements(const T* first, int count) {
-  constexpr int kLine = 128 / sizeof(T);
-#pragma unroll 1
-  for (int i = threadIdx.x * kLine; i < count; i += blockDim.x * kLine) ptx::PrefetchToL2(first + i);
-}
+// This block's share of a level.
+template <class T, int kTileRows>
+struct Slice {
+  const Level& p;
 
-// Raises `largest` to the magnitude of each of this thread's columns, over the whole tile.
-template <class T, int kCols>
-SPLITK_DEVICE void FindLargest(const Tile<T, kCols>& tile, int (&largest)[kCols]) {
-  __shared__ int by_warp[kMaxWarps][kCols * kMaxLanes];
-#pragma unroll
-  for (int k = 0; k < kCols; ++k) {
-#pragma unroll
-    for (int i = 0; i < tile.kRows; ++i) largest[k] = max(largest[k], Magnitude(tile.x[k][i]));
+  SPLITK_DEVICE int64_t Start(int tile) const {
+    return blockIdx.x % p.slices * p.slice_rows + int64_t{tile} * kTileRows;
   }
-#pragma unroll 1
-  for (int distance = 16; distance >= tile.lanes; distance /= 2) {
-#pragma unroll
-    for (int k = 0; k < kCols; ++k) largest[k] = max(largest[k], Shuffle(largest[k], (threadIdx.x & 31) ^ distance));
+
+  // Counted through the whole batch.
+  SPLITK_DEVICE int64_t FirstRow(int tile) const { return blockIdx.x / p.slices * p.rows + Start(tile); }
+
+  // Not positive past the slice's end.
+  SPLITK_DEVICE int Rows(int tile) const {
+    const int64_t left = min(p.slice_rows - int64_t{tile} * kTileRows, p.rows - Start(tile));
+    return static_cast<int>(min(left, int64_t{kTileRows}));
   }
-  if ((threadIdx.x & 31) < tile.lanes) {
+
+  SPLITK_DEVICE int LastTile() const {
+    return static_cast<int>((min(p.slice_rows, p.rows - Start(0)) - 1) / kTileRows);
+  }
+
+  SPLITK_DEVICE T* Triangle() const { return static_cast<T*>(p.triangles) + int64_t{blockIdx.x} * p.cols * p.cols; }
+
+  SPLITK_DEVICE Reflector<T>* Reflectors(int tile) const {
+    return static_cast<Reflector<T>*>(p.coefficients) + (int64_t{blockIdx.x} * p.tiles + tile) * p.cols;
+  }
+};
+
+// Scales a new tile's columns. Thread j looks after column j: `largest` is its magnitude in the slice so far, which
+// bounds the triangle's column too, and `filled` is how many entries that column has.
+template <class T, int kShape>
+SPLITK_DEVICE void Scale(Tile<T, kShape>& tile, Shared<T, kShape>& shared, int& largest, int filled) {
+  using R = RealOf<T>;
 #pragma unroll
-    for (int k = 0; k < kCols; ++k) by_warp[threadIdx.x / 32][tile.Col(k)] = largest[k];
+  for (int k = 0; k < tile.kCols; ++k) {
+    int most = 0;
+#pragma unroll
+    for (int i = 0; i < tile.kRows; ++i) most = max(most, Magnitude(tile.x[k][i]));
+#pragma unroll
+    for (int distance = 16; distance >= tile.kLanes; distance /= 2) most = max(most, Swap(most, distance));
+    if (threadIdx.x % 32 < tile.kLanes) shared.largest[threadIdx.x / 32][tile.Col(k)] = most;
   }
   __syncthreads();
-#pragma unroll 4
-  for (int warp = 0; warp < tile.warps; ++warp) {
+  if (const int col = threadIdx.x; col < tile.kWidth) {
+    const int before = ShiftTo<R>(kScaled<R>, largest);
 #pragma unroll
-    for (int k = 0; k < kCols; ++k) largest[k] = max(largest[k], by_warp[warp][tile.Col(k)]);
+    for (int warp = 0; warp < tile.kWarps; ++warp) largest = max(largest, shared.largest[warp][col]);
+    const int shift = ShiftTo<R>(kScaled<R>, largest);
+    shared.scales[col] = PowerOfTwo<R>(shift);
+#pragma unroll 1
+    for (int row = 0; shift != before && row < filled; ++row) {
+      shared.At(row, col) = shared.At(row, col) * PowerOfTwo<R>(-before) * PowerOfTwo<R>(shift);
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int k = 0; k < tile.kCols; ++k) {
+    const R scale = shared.scales[tile.Col(k)];
+#pragma unroll
+    for (int i = 0; i < tile.kRows; ++i) tile.x[k][i] = tile.x[k][i] * scale;
   }
 }
 
-template <class T, int kCols>
-__global__ void __launch_bounds__(kMaxThreads, 1) Factor(const Level p) {
-  using R = RealOf<T>;
-  __shared__ Exchange<T, kCols> exchanges[2];
-  const Slice<T> slice(p);
-  Tile<T, kCols> tile(p.tile);
-  const int n = p.cols, b_cols = n - p.a_cols, own_col = threadIdx.x;
-  int largest[kCols] = {};  // So far in the slice, so that it bounds the triangle too.
-
-  for (int t = 0, rows; (rows = slice.RowsOf(p, t)) > 0; ++t) {
-    const int64_t first_row = slice.first_row + int64_t{t} * p.tile.rows;
-    const T* const a = static_cast<const T*>(p.a) + first_row * p.a_cols;
-    const T* const b = static_cast<const T*>(p.b) + first_row * b_cols;
+// Reduces the column that lane `owner` has in register `first`. The column stays, as the reflector's vector. All
+// threads read the pivot row before the barrier, and group 0 replaces it afterwards.
+template <class T, int kShape>
+SPLITK_DEVICE void FactorStep(Tile<T, kShape>& tile, Shared<T, kShape>& shared, int first, int owner, bool first_tile) {
+  constexpr int kCols = Tile<T, kShape>::kCols;
+  const int j = first * tile.kLanes + owner;
+  if (first_tile) {
 #pragma unroll
-    for (int k = 0; k < kCols; ++k) {
+    for (int k = first; k < kCols; ++k) {
+      if (tile.group != owner || tile.Col(k) < j) continue;
+      shared.At(first, owner, tile.Col(k)) = tile.x[k][first];
+      tile.x[k][first] = T{};
+    }
+    __syncthreads();
+  }
+  T v[tile.kRows], row[kCols], w[kCols];
+  auto& sums = shared.sums[owner & 1];
+  tile.Spread(v, tile.x[first], owner);
+  tile.PostSums(sums, v, first);
+  const T pivot = shared.At(first, owner, j);
+#pragma unroll
+  for (int k = first; k < kCols; ++k) row[k] = shared.At(first, owner, tile.Col(k));
+  __syncthreads();
+
+  const RealOf<T> below = Re(tile.Sum(sums, j));
+#pragma unroll
+  for (int k = first; k < kCols; ++k) w[k] = tile.Sum(sums, tile.Col(k));
+  RealOf<T> diagonal;
+  const Reflector<T> h = Reflect(pivot, below, diagonal);
+#pragma unroll
+  for (int k = first; k < kCols; ++k) {
+    w[k] = h.gain * Fma(Conj(h.head), row[k], w[k]);
+    row[k] = Fma(h.head, -w[k], row[k]);
+  }
+  if (tile.group == 0) shared.SetRow(first, owner, row);
+  if (threadIdx.x == owner) shared.At(first, owner, j) = Cast<T>(diagonal), shared.reflectors[j] = h;
+  tile.Subtract(v, w, first, owner + 1);
+}
+
+template <class T, int kShape>
+__global__ void __launch_bounds__(Tile<T, kShape>::kThreads, 1) Factor(const Level p) {
+  using R = RealOf<T>;
+  Tile<T, kShape> tile;
+  auto& shared = Shared<T, kShape>::Get();
+  const Slice<T, tile.kHeight> slice{p};
+  const int n = p.cols, b_cols = n - p.a_cols, own_col = threadIdx.x;
+  int largest = 0;
+
+  for (int t = 0, rows; (rows = slice.Rows(t)) > 0; ++t) {
+    const T* const a = static_cast<const T*>(p.a) + slice.FirstRow(t) * p.a_cols;
+    const T* const b = static_cast<const T*>(p.b) + slice.FirstRow(t) * b_cols;
+#pragma unroll
+    for (int k = 0; k < tile.kCols; ++k) {
       const int col = tile.Col(k);
       const bool in_a = col < p.a_cols;
-      tile.Load(tile.x[k], in_a ? a + col : b + (col - p.a_cols), col < n ? rows : 0, in_a ? p.a_cols : b_cols);
+      tile.Load(k, in_a ? a + col : b + (col - p.a_cols), col < n ? rows : 0, in_a ? p.a_cols : b_cols);
     }
-    T* element = slice.triangle + own_col;
-    T ahead = t > 0 && own_col < n ? *element : T{};
-    FindLargest(tile, largest);
-    PrefetchElements(a + rows * p.a_cols, slice.RowsOf(p, t + 1) * p.a_cols);
-    PrefetchElements(b + rows * b_cols, slice.RowsOf(p, t + 1) * b_cols);
+    Scale(tile, shared, largest, t > 0 && own_col < n ? own_col + 1 : 0);
 #pragma unroll
-    for (int k = 0; k < kCols; ++k) {
-      const R scale = PowerOfTwo<R>(ShiftTo<R>(kScaled<R>, largest[k]));
-#pragma unroll
-      for (int i = 0; i < tile.kRows; ++i) tile.x[k][i] = tile.x[k][i] * scale;
-    }
-    const int own_shift = ShiftTo<R>(kScaled<R>, tile.Own(largest));
-    const bool is_final = p.slices == 1 && t == p.tiles - 1;
-
-#pragma unroll
-    for (int first = 0; first < kCols; ++first) {
+    for (int first = 0; first < tile.kCols; ++first) {
+      const int steps = min(n - first * tile.kLanes, +tile.kLanes);
 #pragma unroll 1
-      for (int owner = 0, j = first * tile.lanes; owner < tile.lanes && j < n; ++owner, ++j, element += n) {
-        auto& exchange = exchanges[j & 1];  // FindLargest's barrier lies between two tiles.
-        if (t > 0) {
-          if (own_col < n) exchange.pivot_row[tile.group][tile.lane] = ahead * PowerOfTwo<R>(own_shift);
-          if (own_col < n && j + 1 < n) ahead = element[n];
-        } else if (tile.group == owner) {
-#pragma unroll
-          for (int k = first; k < kCols; ++k) {
-            exchange.pivot_row[k][tile.lane] = tile.x[k][first];
-            if (k > first || tile.lane >= owner) tile.x[k][first] = T{};
-          }
-        }
-        T v[tile.kRows];
-        tile.Spread(v, tile.x[first], owner);
-        tile.PostSums(exchange, v, first);
-        __syncthreads();
-
-        T sums[kCols + 1], w[kCols];
-        tile.CollectSums(sums, exchange, first, owner);
-        R diagonal;
-        const Reflector<T> h = Reflect(exchange.pivot_row[first][owner], Re(sums[kCols]), diagonal);
-#pragma unroll
-        for (int k = first; k < kCols; ++k)
-          w[k] = h.gain * Fma(Conj(h.head), exchange.pivot_row[k][tile.lane], sums[k]);
-        const T right = Fma(h.head, -tile.Own(w, first), exchange.pivot_row[tile.group % kCols][tile.lane]);
-        const T entry = Select(own_col > j, right, Cast<T>(diagonal)) * PowerOfTwo<R>(-own_shift);
-        if (own_col < n) *element = Select(own_col < j, T{}, Select(is_final && h.Sign() < 0, -entry, entry));
-        if (p.q && own_col == 0) slice.reflectors[int64_t{t} * n + j] = h;
-        tile.Subtract(v, w, first, owner + 1);
-      }
+      for (int owner = 0; owner < steps; ++owner) FactorStep(tile, shared, first, owner, t == 0);
     }
-    if (p.q) tile.Store(static_cast<T*>(p.q) + first_row * n, rows, n);
+    __syncthreads();
+    if (p.q) {
+      if (own_col < n) slice.Reflectors(t)[own_col] = shared.reflectors[own_col];
+      tile.Store(static_cast<T*>(p.q) + slice.FirstRow(t) * n, rows, n);
+    }
+  }
+
+  if (own_col >= n) return;
+  const R unscale = PowerOfTwo<R>(-ShiftTo<R>(kScaled<R>, largest));
+#pragma unroll 4
+  for (int row = 0; row < n; ++row) {
+    const R sign = p.slices == 1 ? shared.reflectors[row].Sign() : 1;
+    slice.Triangle()[row * n + own_col] = row <= own_col ? shared.At(row, own_col) * (sign * unscale) : T{};
   }
 }
 
-// Factor in reverse. The triangle is upper triangular here too, so reflector j leaves the columns before j alone.
-template <class T, int kCols>
-__global__ void __launch_bounds__(kMaxThreads, 1) Expand(const Level p) {
-  __shared__ Exchange<T, kCols> exchanges[2];
-  const Slice<T> slice(p);
-  Tile<T, kCols> tile(p.tile);
-  const int n = p.cols, own_col = threadIdx.x;
-  if (p.slices == 1 && own_col < n) {
-    const T sign = Cast<T>(slice.reflectors[int64_t{p.tiles - 1} * n + own_col].Sign());
-    for (int j = 0; j < n; ++j) slice.triangle[j * n + own_col] = Select(j == own_col, sign, T{});
+// Takes the vectors of kLanes reflectors out of the tile, and leaves zeros. They go to shared memory if it has room,
+// which frees their registers, and where one load does the work of four shuffles.
+template <class T, int kShape>
+struct Vectors {
+  static constexpr int kRows = Tile<T, kShape>::kRows, kChunk = Tile<T, kShape>::kChunk;
+  static_assert(kRows % kChunk == 0);
+  Tile<T, kShape>& tile;
+  Shared<T, kShape>& shared;
+  T own[kRows];
+
+  SPLITK_DEVICE Vectors(Tile<T, kShape>& tile, Shared<T, kShape>& shared, int first) : tile(tile), shared(shared) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      own[i] = tile.x[first][i], tile.x[first][i] = T{};
+      if (shared.kHasRoom) shared.vectors[i / kChunk][tile.lane][tile.group].parts[i % kChunk] = own[i];
+    }
+    __syncwarp();
   }
 
-  for (int t = static_cast<int>((slice.rows - 1) / p.tile.rows), turn = 0; t >= 0; --t) {
-    const int rows = slice.RowsOf(p, t);
-    T* const q = static_cast<T*>(p.q) + (slice.first_row + int64_t{t} * p.tile.rows) * n;
-    T* element = slice.triangle + (n - 1) * n + own_col;
-    T ahead = own_col < n ? *element : T{};
-    if (t > 0) PrefetchElements(q - p.tile.rows * n, p.tile.rows * n);
+  SPLITK_DEVICE void Read(T (&v)[kRows], int owner) const {
+    if constexpr (Shared<T, kShape>::kHasRoom) {
 #pragma unroll
-    for (int k = 0; k < kCols; ++k) {
-#pragma unroll
-      for (int i = 0; i < tile.kRows; ++i) tile.x[k][i] = T{};
+      for (int i = 0; i < kRows; ++i) v[i] = shared.vectors[i / kChunk][owner][tile.group].parts[i % kChunk];
+    } else {
+      tile.Spread(v, own, owner);
     }
+  }
+};
+
+// FactorStep in reverse. The triangle is upper triangular here too, so reflector j leaves the columns before j alone.
+template <class T, int kShape>
+SPLITK_DEVICE void ExpandStep(Tile<T, kShape>& tile, Shared<T, kShape>& shared, const Vectors<T, kShape>& vectors,
+                              int first, int owner, bool first_tile) {
+  constexpr int kCols = Tile<T, kShape>::kCols;
+  const int j = first * tile.kLanes + owner;
+  T v[tile.kRows], row[kCols], w[kCols];
+  auto& sums = shared.sums[owner & 1];
+  vectors.Read(v, owner);
+  tile.PostSums(sums, v, first);
+  const Reflector<T> h = shared.reflectors[j];
+#pragma unroll
+  for (int k = first; k < kCols; ++k) row[k] = shared.At(first, owner, tile.Col(k));
+  __syncthreads();
 
 #pragma unroll
-    for (int first = kCols - 1; first >= 0; --first) {
-      if (first * tile.lanes >= n) continue;
-      T vectors[tile.kRows];
-      const bool present = tile.Col(first) < n;
-      tile.Load(vectors, q + tile.Col(first), present ? rows : 0, n);
-      const Reflector<T> held = present ? slice.reflectors[int64_t{t} * n + tile.Col(first)] : Reflector<T>{};
+  for (int k = first; k < kCols; ++k) {
+    w[k] = Conj(h.gain) * Fma(Conj(h.head), row[k], tile.Sum(sums, tile.Col(k)));
+    row[k] = Fma(h.head, -w[k], row[k]);
+  }
+  if (tile.group == 0) shared.SetRow(first, owner, row);
+  tile.Subtract(v, w, first, owner);
+#pragma unroll
+  for (int k = first; k < kCols; ++k) {
+    if (first_tile && tile.group == owner && (k > first || tile.lane >= owner)) tile.x[k][first] = row[k];
+  }
+}
+
+template <class T, int kShape>
+__global__ void __launch_bounds__(Tile<T, kShape>::kThreads, 1) Expand(const Level p) {
+  Tile<T, kShape> tile;
+  auto& shared = Shared<T, kShape>::Get();
+  const Slice<T, tile.kHeight> slice{p};
+  const int n = p.cols, own_col = threadIdx.x;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < n * n; i += tile.kThreads) {
+    const int row = i / n, col = i % n;
+    if (row > col) continue;
+    shared.At(row, col) = p.slices > 1 ? slice.Triangle()[i]
+                          : row == col ? Cast<T>(slice.Reflectors(p.tiles - 1)[row].Sign())
+                                       : T{};
+  }
+
+  for (int t = slice.LastTile(); t >= 0; --t) {
+    const int rows = slice.Rows(t);
+    T* const q = static_cast<T*>(p.q) + slice.FirstRow(t) * n;
+    // The vectors wait in the registers of the columns that Q has not yet reached.
+#pragma unroll
+    for (int k = tile.kCols - 1; k >= 0; --k) tile.Load(k, q + tile.Col(k), tile.Col(k) < n ? rows : 0, n);
+    if (own_col < n) shared.reflectors[own_col] = slice.Reflectors(t)[own_col];
+    __syncthreads();
+#pragma unroll
+    for (int first = tile.kCols - 1; first >= 0; --first) {
+      const Vectors vectors(tile, shared, first);
 #pragma unroll 1
-      for (int owner = min(tile.lanes, n - first * tile.lanes) - 1; owner >= 0; --owner, element -= n) {
-        const int j = first * tile.lanes + owner;
-        auto& exchange = exchanges[turn ^= 1];
-        if (own_col < n) exchange.pivot_row[tile.group][tile.lane] = ahead;
-        if (own_col < n && j > 0) ahead = element[-n];
-        T v[tile.kRows];
-        tile.Spread(v, vectors, owner);
-        tile.PostSums(exchange, v, first);
-        const T head = Shuffle(held.head, owner), gain = Conj(Shuffle(held.gain, owner));
-        __syncthreads();
-
-        T sums[kCols + 1], w[kCols], pivot_row[kCols];
-        tile.CollectSums(sums, exchange, first, owner);
-#pragma unroll
-        for (int k = first; k < kCols; ++k) {
-          pivot_row[k] = exchange.pivot_row[k][tile.lane];
-          w[k] = gain * Fma(Conj(head), pivot_row[k], sums[k]);
-          pivot_row[k] = Fma(head, -w[k], pivot_row[k]);
-        }
-        if (own_col >= j && own_col < n) *element = tile.Own(pivot_row, first);
-        tile.Subtract(v, w, first, owner);
-        if (t == 0 && tile.group == owner) {
-#pragma unroll
-          for (int k = first; k < kCols; ++k) {
-            if (k > first || tile.lane >= owner) tile.x[k][first] = pivot_row[k];
-          }
-        }
+      for (int owner = min(n - first * tile.kLanes, +tile.kLanes) - 1; owner >= 0; --owner) {
+        ExpandStep(tile, shared, vectors, first, owner, t == 0);
       }
     }
     tile.Store(q, rows, n);
+  }
+}
+
+template <class T, Scalar kScalar, int kShape = 0>
+QrKernels KernelsOf(int shape) {
+  if constexpr (kShape < kShapeCount) {
+    if constexpr (kShapes[kShape].Takes(kScalar)) {
+      constexpr int kBytes = sizeof(Shared<T, kShape>);
+      static_assert(kBytes <= 99 << 10, "some GPUs have no more");
+      if (shape == kShape) {
+        return {reinterpret_cast<const void*>(Factor<T, kShape>), reinterpret_cast<const void*>(Expand<T, kShape>),
+                kBytes};
+      }
+    }
+    return KernelsOf<T, kScalar, kShape + 1>(shape);
+  } else {
+    return {};
   }
 }
 

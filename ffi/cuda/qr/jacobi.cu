@@ -18,7 +18,7 @@ constexpr int kScaled = 200, kNegligible = -400;
 template <class W>
 SPLITK_DEVICE W SumOverPair(W x) {
 #pragma unroll
-  for (int distance = kLanesPerPair / 2; distance > 0; distance /= 2) x = x + Shuffle(x, (threadIdx.x & 31) ^ distance);
+  for (int distance = kLanesPerPair / 2; distance > 0; distance /= 2) x = x + Swap(x, distance);
   return x;
 }
 
@@ -68,7 +68,7 @@ SPLITK_DEVICE bool Orthogonalise(W* rows, int n, double tolerance2) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) Svd(const SvdParams p) {
+__global__ void __launch_bounds__(kMaxRows / 2 * kLanesPerPair) Svd(const SvdParams p) {
   using R = RealOf<T>;
   using W = std::conditional_t<Real<T>, double, Complex<double>>;
   extern __shared__ Complex<double> shared[];

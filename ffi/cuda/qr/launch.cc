@@ -1,7 +1,6 @@
 #include "ffi/cuda/qr/launch.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 #include <vector>
 
@@ -12,21 +11,13 @@
 namespace splitk::qr {
 namespace {
 
-TileShape ShapeOf(Scalar scalar, int cols) {
-  const int cols_per_thread = cols <= 4 * kMaxLanes ? 4 : 8;
-  const int lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(CeilDiv(cols, cols_per_thread))));
-  const int threads = std::max(128, lanes * lanes);
-  return {cols_per_thread, lanes, threads, threads / lanes * RowsPerThread(BytesOf(scalar), cols_per_thread)};
-}
-
 struct Tree {
   std::vector<Level> levels;
-  void* scratch;  // For the top level's triangle while Q is formed.
   int64_t workspace_bytes;
 };
 
 // Each level factors the stacked triangles of the one before, in place. Only the addresses depend on the batch.
-Tree PlanTree(const QrProblem& p, const TileShape& tile, int64_t most_slices, void* workspace) {
+Tree PlanTree(const QrProblem& p, int tile_rows, int64_t most_slices, void* workspace) {
   Tree tree{};
   const auto take = [&](int64_t elements) {
     const uintptr_t start = reinterpret_cast<uintptr_t>(workspace) + tree.workspace_bytes;
@@ -36,13 +27,13 @@ Tree PlanTree(const QrProblem& p, const TileShape& tile, int64_t most_slices, vo
   const int n = static_cast<int>(p.cols);
   Level level{};
   level.a = p.a, level.b = p.b, level.q = p.q;
-  level.rows = p.rows, level.cols = n, level.a_cols = static_cast<int>(p.a_cols), level.tile = tile;
-  level.slice_rows = RoundUp(std::max<int64_t>(CeilDiv(p.rows, most_slices), 3 * n), tile.rows);
+  level.rows = p.rows, level.cols = n, level.a_cols = static_cast<int>(p.a_cols);
+  level.slice_rows = RoundUp(std::max<int64_t>(CeilDiv(p.rows, most_slices), 3 * n), tile_rows);
   while (true) {
     // A second tile takes no longer than a second level.
-    if (level.rows <= 2 * tile.rows) level.slice_rows = level.rows;
+    if (level.rows <= 2 * tile_rows) level.slice_rows = level.rows;
     level.slices = static_cast<int>(CeilDiv(level.rows, level.slice_rows));
-    level.tiles = static_cast<int>(CeilDiv(std::min(level.slice_rows, level.rows), tile.rows));
+    level.tiles = static_cast<int>(CeilDiv(std::min(level.slice_rows, level.rows), tile_rows));
     level.coefficients = p.q ? take(int64_t{level.slices} * level.tiles * n * 2) : nullptr;
     level.triangles = level.slices == 1 ? p.r : take(int64_t{level.slices} * n * n);
     tree.levels.push_back(level);
@@ -50,10 +41,14 @@ Tree PlanTree(const QrProblem& p, const TileShape& tile, int64_t most_slices, vo
     level.a = level.triangles, level.b = nullptr, level.q = p.q ? level.triangles : nullptr;
     level.rows = int64_t{level.slices} * n, level.a_cols = n;
     // Whole triangles, which keeps each one's part of Q triangular.
-    level.slice_rows = RoundUp(3 * n, tile.rows) / n * n;
+    level.slice_rows = RoundUp(3 * n, tile_rows) / n * n;
   }
-  tree.scratch = p.q ? take(n * n) : nullptr;
   return tree;
+}
+
+// Always the same for one kernel, since other threads may be launching it.
+void AllowSharedBytes(const void* kernel, int bytes) {
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
 }
 
 template <class Params>
@@ -72,22 +67,24 @@ void LaunchQr(const QrProblem& p, int multiprocessors, Workspace workspace, cuda
            p.rows, " x ", p.cols);
   }
   if (p.batch == 0 || p.cols == 0) return;
-  const TileShape tile = ShapeOf(p.scalar, static_cast<int>(p.cols));
-  int64_t most_slices = multiprocessors * (kMaxThreads / tile.threads);  // What the registers hold at once.
-  Tree tree = PlanTree(p, tile, most_slices, workspace.data);
+  const Shape* shape = std::ranges::find_if(kShapes, [&](Shape s) { return s.Takes(p.scalar) && s.cols() >= p.cols; });
+  const int tile_rows = shape->Rows(BytesOf(p.scalar)), threads = shape->threads();
+  int64_t most_slices = multiprocessors * (kMaxThreads / threads);
+  Tree tree = PlanTree(p, tile_rows, most_slices, workspace.data);
   while (tree.workspace_bytes > workspace.bytes) {
     if (most_slices == 1) Reject("QR needs a workspace of ", tree.workspace_bytes, " bytes, got ", workspace.bytes);
-    tree = PlanTree(p, tile, most_slices /= 2, workspace.data);
+    tree = PlanTree(p, tile_rows, most_slices /= 2, workspace.data);
   }
 
-  for (const Level& level : tree.levels) {
-    Launch(FactorKernel(p.scalar, tile.cols_per_thread), p.batch * level.slices, tile.threads, 0, stream, level);
-  }
-  if (!p.q) return;
-  tree.levels.back().triangles = tree.scratch;
-  for (auto level = tree.levels.rbegin(); level != tree.levels.rend(); ++level) {
-    Launch(ExpandKernel(p.scalar, tile.cols_per_thread), p.batch * level->slices, tile.threads, 0, stream, *level);
-  }
+  const QrKernels kernels = (IsComplex(p.scalar) ? ComplexKernels : RealKernels)(p.scalar, shape - kShapes);
+  const auto launch_each = [&](const void* kernel, const auto& levels) {
+    AllowSharedBytes(kernel, kernels.shared_bytes);
+    for (const Level& level : levels)
+      Launch(kernel, p.batch * level.slices, threads, kernels.shared_bytes, stream, level);
+  };
+  launch_each(kernels.factor, tree.levels);
+  std::ranges::reverse(tree.levels);
+  if (p.q) launch_each(kernels.expand, tree.levels);
 }
 
 void LaunchSvd(Scalar scalar, int64_t batch, const SvdParams& params, cudaStream_t stream) {
@@ -95,8 +92,7 @@ void LaunchSvd(Scalar scalar, int64_t batch, const SvdParams& params, cudaStream
   if (params.n > most) Reject("SVD takes at most ", most, " columns of this type, got ", params.n);
   if (batch == 0 || params.n == 0) return;
   const void* const kernel = SvdKernel(scalar);
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SvdSharedBytes(scalar, most)),
-        "reserving shared memory");
+  AllowSharedBytes(kernel, SvdSharedBytes(scalar, most));
   Launch(kernel, batch, RoundUp(CeilDiv(params.n, 2) * kLanesPerPair, 32), SvdSharedBytes(scalar, params.n), stream,
          params);
 }

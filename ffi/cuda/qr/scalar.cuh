@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ffi/cuda/ptx/sync.cuh"
+#include "ffi/cuda/ptx/approximate.cuh"
 
 namespace splitk::qr {
 
@@ -54,24 +54,38 @@ SPLITK_DEVICE To Cast(From x) {
   }
 }
 
-// A conditional expression would choose between two addresses, which moves an array from registers to memory.
+// The value that another lane has, among the `width` lanes that this one belongs to.
 template <class T>
-SPLITK_DEVICE T Select(bool first, T x, T y) {
+SPLITK_DEVICE T Shuffle(T x, int lane, int width) {
   if constexpr (std::is_arithmetic_v<T>) {
-    return first ? +x : +y;
+    return __shfl_sync(~0u, x, lane, width);
   } else {
-    return {Select(first, x.re, y.re), Select(first, x.im, y.im)};
+    return {Shuffle(x.re, lane, width), Shuffle(x.im, lane, width)};
   }
 }
 
-// The value that another lane of the warp has.
+// The value of the lane whose index differs in the bit `distance`.
 template <class T>
-SPLITK_DEVICE T Shuffle(T x, int lane) {
+SPLITK_DEVICE T Swap(T x, int distance) {
   if constexpr (std::is_arithmetic_v<T>) {
-    return __shfl_sync(~0u, x, lane);
+    return __shfl_xor_sync(~0u, x, distance);
   } else {
-    return {Shuffle(x.re, lane), Shuffle(x.im, lane)};
+    return {Swap(x.re, distance), Swap(x.im, distance)};
   }
+}
+
+// These two are good to one rounding, for numbers well inside the normal range. One step of third order refines the
+// hardware's estimate. The library's functions take over twice as long, and every column waits for them.
+template <Real R>
+SPLITK_DEVICE R Sqrt(R x) {
+  const R inverse = ptx::RoughReciprocalSqrt(x), root = x * inverse, error = fma(-root, inverse, R{1});
+  return fma(root * error, fma(error, R{0.375}, R{0.5}), root);
+}
+
+template <Real R>
+SPLITK_DEVICE R Reciprocal(R x) {
+  const R inverse = ptx::RoughReciprocal(x), error = fma(-x, inverse, R{1});
+  return fma(inverse, fma(error, error, error), inverse);
 }
 
 // An integer that grows with the exponent of the larger part, and is largest for infinities and NaNs.

@@ -1,7 +1,7 @@
 // A tile of rows in a block's registers, and the sums down its columns.
 //
-// `lanes` adjacent threads form a group, which holds kRows whole rows. Lane c of a group has columns c, lanes + c, ...
-// so that the columns still to be reduced stay evenly spread. Row k * lanes + c, for k < kCols, is row k of group c:
+// kLanes adjacent threads form a group, which holds kRows whole rows. Lane c of a group has columns c, kLanes + c, ...
+// so that the columns still to be reduced stay evenly spread. Row k * kLanes + c, for k < kCols, is row k of group c:
 // the row and the column of a pivot then both have the register index k, which is known at compile time. Later rows
 // are dealt to the groups in turn, which makes a warp's accesses contiguous.
 #pragma once
@@ -11,51 +11,45 @@
 
 namespace splitk::qr {
 
-constexpr int kMaxWarps = kMaxThreads / 32;
-
-// What the warps tell each other in one step. Steps alternate between two of these, so one barrier a step is enough.
-template <class T, int kCols>
-struct Exchange {
-  T sums[kMaxWarps][kCols][kMaxLanes];
-  T pivot_row[kCols][kMaxLanes];
-};
-
-template <class T, int kCols>
+template <class T, int kShape>
 struct Tile {
-  static constexpr int kRows = RowsPerThread(sizeof(T), kCols);
-  static_assert(kRows >= kCols);
+  static constexpr int kLanes = kShapes[kShape].lanes, kCols = kShapes[kShape].cols_per_thread;
+  static constexpr int kRows = kShapes[kShape].RowsPerThread(sizeof(T)), kThreads = kShapes[kShape].threads();
+  static constexpr int kGroups = kThreads / kLanes, kWarps = kThreads / 32, kWidth = kLanes * kCols;
+  static constexpr int kHeight = kGroups * kRows;
+  static_assert(kRows >= kCols && kGroups >= kLanes && kThreads >= kWidth && kLanes % 2 == 0);
 
-  const int lanes, groups, warps, lane, group;
+  // Each warp's part of each column's sum. One load fetches a whole chunk.
+  static constexpr int kChunk = 16 / sizeof(T);
+  struct alignas(16) Chunk {
+    T parts[kChunk];
+  };
+  using Sums = Chunk[kWarps / kChunk][kWidth];
+
+  const int lane = threadIdx.x % kLanes, group = threadIdx.x / kLanes;
   T x[kCols][kRows];
 
-  SPLITK_DEVICE explicit Tile(const TileShape& shape)
-      : lanes(shape.lanes),
-        groups(shape.rows / kRows),
-        warps(shape.threads / 32),
-        lane(threadIdx.x & (lanes - 1)),
-        group(threadIdx.x / lanes) {}
-
-  SPLITK_DEVICE int Col(int k) const { return k * lanes + lane; }
+  SPLITK_DEVICE int Col(int k) const { return k * kLanes + lane; }
 
   // Calls visit(i, element) for those of this thread's rows that are among the first `rows`. `column` points into the
-  // tile's first row. Both count on from row to row: fixed offsets would be kept for the next tile, in spilled
+  // tile's first row. It counts on from row to row: fixed offsets would be kept for the next tile, in spilled
   // registers.
   template <class Element, class Visit>
   SPLITK_DEVICE void ForRows(Element* column, int rows, int pitch, Visit visit) const {
-    const int early = (group & -lanes) * kCols + (group & (lanes - 1)), late = kCols * groups + group;
+    const int early = group / kLanes * kWidth + group % kLanes, late = kCols * kGroups + group;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int step = i == 0 ? early : i < kCols ? lanes : i == kCols ? late - early - (kCols - 1) * lanes : groups;
+      const int step = i == 0 ? early : i < kCols ? kLanes : i == kCols ? late - early - (kWidth - kLanes) : kGroups;
       column += step * pitch, rows -= step;
       if (rows > 0) visit(i, *column);
     }
   }
 
   // What lies past `rows` reads as zero.
-  SPLITK_DEVICE void Load(T (&to)[kRows], const T* column, int rows, int pitch) const {
+  SPLITK_DEVICE void Load(int k, const T* column, int rows, int pitch) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) to[i] = T{};
-    ForRows(column, rows, pitch, [&](int i, const T& element) { to[i] = element; });
+    for (int i = 0; i < kRows; ++i) x[k][i] = T{};
+    ForRows(column, rows, pitch, [&](int i, const T& element) { x[k][i] = element; });
   }
 
   SPLITK_DEVICE void Store(T* to, int rows, int cols) const {
@@ -68,11 +62,11 @@ struct Tile {
   // Gives the whole group the column that its lane `owner` has.
   SPLITK_DEVICE void Spread(T (&v)[kRows], const T (&column)[kRows], int owner) const {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) v[i] = Shuffle(column[i], (threadIdx.x & 31 & -lanes) + owner);
+    for (int i = 0; i < kRows; ++i) v[i] = Shuffle(column[i], owner, kLanes);
   }
 
-  // Posts this warp's part of v^H x, for the registers from `first` on.
-  SPLITK_DEVICE void PostSums(Exchange<T, kCols>& exchange, const T (&v)[kRows], int first) const {
+  // Posts this warp's part of v^H x, for the registers from `first` on. Its groups all store the same bits.
+  SPLITK_DEVICE void PostSums(Sums& posted, const T (&v)[kRows], int first) const {
     T sums[kCols];
 #pragma unroll
     for (int k = first; k < kCols; ++k) {
@@ -81,39 +75,29 @@ struct Tile {
       for (int i = 0; i < kRows; ++i) halves[i % 2] = Fma(Conj(v[i]), x[k][i], halves[i % 2]);
       sums[k] = halves[0] + halves[1];
     }
-#pragma unroll 1
-    for (int distance = 16; distance >= lanes; distance /= 2) {
 #pragma unroll
-      for (int k = first; k < kCols; ++k) sums[k] = sums[k] + Shuffle(sums[k], (threadIdx.x & 31) ^ distance);
+    for (int distance = 16; distance >= kLanes; distance /= 2) {
+#pragma unroll
+      for (int k = first; k < kCols; ++k) sums[k] = sums[k] + Swap(sums[k], distance);
     }
-    if ((threadIdx.x & 31) < lanes) {
+    const int warp = threadIdx.x / 32;
 #pragma unroll
-      for (int k = first; k < kCols; ++k) exchange.sums[threadIdx.x / 32][k][lane] = sums[k];
-    }
-  }
-
-  // After a barrier: the whole tile's sums for this thread's columns and, last, for the column that `owner` has in
-  // register `first`. Every thread gets the same bits.
-  SPLITK_DEVICE void CollectSums(T (&sums)[kCols + 1], const Exchange<T, kCols>& exchange, int first, int owner) const {
-    const auto four = [&](int warp, int k) {
-      const auto part = [&](int i) { return exchange.sums[warp + i][k < kCols ? k : first][k < kCols ? lane : owner]; };
-      return (part(0) + part(1)) + (part(2) + part(3));
-    };
-#pragma unroll
-    for (int k = kCols; k >= first; --k) sums[k] = four(0, k);
-    if (warps > 4) {
-#pragma unroll
-      for (int k = kCols; k >= first; --k) sums[k] = sums[k] + four(4, k);
+    for (int k = first; k < kCols; ++k) {
+      posted[warp / kChunk][Col(k)].parts[warp % kChunk] = sums[k];
     }
   }
 
-  // Of one value for each of this thread's columns, that of column threadIdx.x.
-  template <class Value>
-  SPLITK_DEVICE Value Own(const Value (&values)[kCols], int first = 0) const {
-    Value own = values[first];
+  // After a barrier, the whole tile's sum for a column. Every thread gets the same bits.
+  SPLITK_DEVICE T Sum(const Sums& posted, int col) const {
+    T parts[kWarps];
 #pragma unroll
-    for (int k = first + 1; k < kCols; ++k) own = Select(group == k, values[k], own);
-    return own;
+    for (int i = 0; i < kWarps / kChunk; ++i) {
+      const Chunk chunk = posted[i][col];
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) parts[i * kChunk + j] = chunk.parts[j];
+    }
+    const auto four = [&](int i) { return (parts[i] + parts[i + 1]) + (parts[i + 2] + parts[i + 3]); };
+    return kWarps == 4 ? four(0) : four(0) + four(kWarps - 4);
   }
 
   // x -= v w^T, for the registers from `first` on, and in that one for the lanes from `first_lane` on. A factor of zero
