@@ -28,6 +28,8 @@ def chained(function: Callable[..., jax.Array], calls: int) -> Callable[[Sequenc
     Its time includes all that XLA puts around a call: copies, padding, reductions and the gaps between launches.
     """
 
+    function = jax.jit(function)  # Traced and lowered once.
+
     def chain(sets: Sequence[Operands]) -> jax.Array:
         results = [function(*lax.optimization_barrier(sets[0]))]
         for call in range(1, calls):

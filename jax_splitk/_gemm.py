@@ -127,7 +127,7 @@ def reduce(
 ) -> jax.Array:
     """The second kernel alone: adds `[..., slices, m, n]` over its slices and applies the epilogue of `gemm`.
 
-    It takes f16, bf16, f32, f64 or int32. The sum has a fixed order and is kept in f32 or wider. The result has the
+    It takes floats, complex numbers or int32. The sum has a fixed order and is in f32 or wider. The result has the
     type of `partials` unless `preferred_element_type` is given, except that int32 with an epilogue gives f32.
     """
     check_choice("activation", activation, ACTIVATIONS)
