@@ -34,7 +34,7 @@ def gpu_method(shape: Shape) -> Method:
     calls = min(max(int(1500 / guess), 8), 96)
     # Beyond 32 sets, passing the arguments takes the host longer than the chain takes the GPU.
     sets = min(max(math.ceil(250e6 / shape.nbytes), 2), calls, 32)
-    return Method(calls, sets, repeats=20)
+    return Method(calls, sets, repeats=10)
 
 
 def cpu_method(shape: Shape) -> Method:

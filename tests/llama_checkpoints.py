@@ -32,6 +32,12 @@ TOKENS = [5, 61, 17, 3, 40, 40, 9, 33, 0, 58, 21, 12]
 QUESTION = "Explain gravity to a child."
 
 
+def to_bfloat16(x):
+    """Rounds once. Older releases of ml_dtypes round to float32 first, which changes a few weights."""
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent).astype(bfloat16)
+
+
 def write(folder, config):
     """Writes the weights in two files, as large checkpoints have them."""
     width, hidden, vocabulary = (config[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
@@ -52,7 +58,7 @@ def write(folder, config):
     files = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(shapes)}
     tensors = {name: random.standard_normal(x) / x[-1] ** 0.5 + ("norm" in name) for name, x in shapes.items()}
     for file in set(files.values()):
-        part = {name: x.astype(bfloat16) for name, x in tensors.items() if files[name] == file}
+        part = {name: to_bfloat16(x) for name, x in tensors.items() if files[name] == file}
         safetensors.numpy.save_file(part, folder / file, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     (folder / "config.json").write_text(json.dumps(config))

@@ -55,10 +55,10 @@ def read(folder: Path) -> list[Sweep]:
                 plan.kernel = path.name.removesuffix(".csv.xz")
                 for field in PLAN_FIELDS:
                     setattr(plan, field, row[field] == "1" if field in _FLAGS else int(row[field]))
-                times[path.parent.name, *(row.get(field, "") for field in _SHAPE_FIELDS)][plan] = float(
-                    row["microseconds"]
-                )
+                times[path.parent.name, *(row[field] for field in _SHAPE_FIELDS)][plan] = float(row["microseconds"])
     return [
-        Sweep(device, Shape(group, "", int(batch), int(m), int(n), int(k), *rest, load=load), plans)
-        for (device, group, batch, m, n, k, *rest, load), plans in times.items()
+        Sweep(
+            device, Shape(group, "", int(batch), int(m), int(n), int(k), layout, a, b, out, precision, load=load), plans
+        )
+        for (device, group, batch, m, n, k, layout, a, b, out, precision, load), plans in times.items()
     ]

@@ -56,8 +56,8 @@ class Model {
     const Time loading = Loading(), computing = Computing();
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
     const double late = 1 + c_[kLastLap] * std::min<double>(plan_.stages, slice_k_ / plan_.stage_k);
-    const double ends = g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] + loading.waiting +
-                        late * computing.Shared(1) + Finish();
+    const double ends = g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] +
+                        g_.parts.size() * c_[kLatency] + loading.waiting + late * computing.Shared(1) + Finish();
     double time =
         c_[kLaunch] + blocks_ * c_[kBlockLaunch] + MainLoop(blocks_ - full_waves * capacity, loading, computing) + ends;
     if (full_waves > 0)

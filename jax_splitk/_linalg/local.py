@@ -44,11 +44,13 @@ def factor(job: Job, platform: str, *blocks: jax.Array) -> Sequence[jax.Array]:
         return _call_qr(blocks, with_q=job == "qr")
     if job == "basis" and has_svd:
         return _call_svd(*blocks)
+    if job == "basis" and possible:
+        return _small_svd(blocks[0], compute_uv=True)
     if job not in ("s", "svd") or not (has_qr or has_svd):
         return _with_jax(job, jnp.concatenate(blocks, -1))
     if job == "s":
         (r,) = factor("r", platform, *blocks)
-        return _call_svd(r)[1:2] if has_svd else _with_jax(job, r)
+        return _call_svd(r)[1:2] if has_svd else _small_svd(r, compute_uv=False)
 
     q, r = factor("qr", platform, *blocks)
     u, s, vh = factor("basis", platform, r)
@@ -68,6 +70,12 @@ def _with_jax(job: Job, a: jax.Array) -> Sequence[jax.Array]:
     if job in ("r", "qr"):
         return jax.tree.leaves(jnp.linalg.qr(a, "r" if job == "r" else "reduced"))
     return jax.tree.leaves(jnp.linalg.svd(a, full_matrices=False, compute_uv=job != "s"))
+
+
+def _small_svd(r: jax.Array, compute_uv: bool) -> Sequence[jax.Array]:
+    """On a GPU JAX gives a small matrix to cuSOLVER's Jacobi, which is less accurate than what a tall one gets."""
+    results = lax.linalg.svd(r, full_matrices=False, compute_uv=compute_uv, algorithm=lax.linalg.SvdAlgorithm.QR)  # type: ignore[call-overload]
+    return jax.tree.leaves(results)
 
 
 def _call_qr(blocks: Sequence[jax.Array], with_q: bool) -> Sequence[jax.Array]:

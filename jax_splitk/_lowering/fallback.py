@@ -96,6 +96,9 @@ def _gpu_reason(call: Outline) -> str | None:
     if batch * m * n > (2**22 if narrow else 2**19):
         return f"an output of {batch * m * n} elements fills the GPU anyway"
 
+    if aligned and min(m, n) == 1 and max(m, n) >= 16384 and min(sizes) > 1:
+        return "XLA multiplies a vector by so large a matrix at the speed of memory"
+
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
     if call.reuse > (_most_reuse(call) if suits_xla else 160):
@@ -116,7 +119,7 @@ def _most_reuse(call: Outline) -> int:
         )
         # cuBLAS multiplies fp8 only with K innermost, and XLA's own kernel for other layouts is very slow.
         slow_in_xla = "outer" in layouts and all(dtype.name.startswith("float8") for dtype in types)
-        return 150 if on_wgmma or slow_in_xla else 32
+        return 150 if on_wgmma or slow_in_xla else 32 if call.k >= 4096 else 16
     # 16-bit tiles are limited by L2, which is slower with lines that straddle its own.
     return 150 if sizes == [4, 4] or (sizes == [2, 2] and call.alignment == 128) else 100
 

@@ -5,15 +5,19 @@
 Each array is an allocation of its exact size, since XLA's memory pool would hide an overrun.
 """
 
+import functools
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 from direct import BF16, E4M3, F16, F32, F64, I8, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
 from loaded import Factor, LoadedProduct
 
 from jax_splitk import _planner
+from jax_splitk._linalg import local
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # Operand types, batch, m, n (0 for a Gram matrix), k, layout, and other options.
@@ -79,6 +83,18 @@ def run_everything(tool):
     print(f"{len(seen)} kinds of plan")
 
 
+def factorise():
+    """The QR and SVD kernels have no direct launch, so XLA is told to give each buffer an allocation of its own."""
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    jax.config.update("jax_enable_x64", True)
+    rng = np.random.default_rng(0)
+    for dtype, rows, cols in ((np.float32, 3001, 9), (np.float64, 1201, 33), (np.complex64, 700, 5)):
+        a = rng.standard_normal((1, rows, cols)).astype(dtype)
+        q, r = jax.device_get(jax.jit(functools.partial(local.factor, "qr", "cuda"))(a))
+        u, s, vh = jax.device_get(jax.jit(functools.partial(local.factor, "basis", "cuda"))(r))
+        np.testing.assert_allclose(q @ (u * s[:, None]) @ vh, a, atol=1e-3)
+
+
 def overrun():
     """Claims one more row of output than there is."""
     a, out = Memory("cuda", np.ones((5, 63), np.float32)), Memory("cuda", np.zeros((4, 5), np.float32))
@@ -87,18 +103,23 @@ def overrun():
 
 
 def under(tool, what):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, __file__, what]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    if what == "factorise":
+        command += ["--report-api-errors", "no"]  # JAX probes the driver as it starts.
+    command += [sys.executable, __file__, what]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def main():
     if cuda() is None:
         return "This needs a GPU."
-    with ThreadPoolExecutor() as pool:
+    jobs = [(tool, what) for tool in TOOLS for what in (tool, "factorise")]
+    with ThreadPoolExecutor(len(jobs) + 1) as pool:
         planted = pool.submit(under, "memcheck", "overrun")
-        results = dict(zip(TOOLS, pool.map(under, TOOLS, TOOLS), strict=True))
-    for tool, result in results.items():
-        print(f"{tool}: {'clean' if result.returncode == 0 else 'FAILED'}\n{result.stdout}{result.stderr}")
+        results = dict(zip(jobs, pool.map(lambda job: under(*job), jobs), strict=True))
+    for (tool, what), result in results.items():
+        verdict = "clean" if result.returncode == 0 else "FAILED"
+        print(f"{tool}, {'products' if what == tool else 'factorisations'}: {verdict}\n{result.stdout}{result.stderr}")
     caught = "Invalid __global__ write" in planted.result().stdout
     print(f"planted overrun: {'caught' if caught else 'MISSED'}")
     return int(not caught or any(result.returncode for result in results.values()))
@@ -110,5 +131,7 @@ if __name__ == "__main__":
             sys.exit(main())
         case ["overrun"]:
             overrun()
+        case ["factorise"]:
+            factorise()
         case [tool]:
             run_everything(tool)
