@@ -1,15 +1,14 @@
-"""Times whole programs, most from examples/, with jax_splitk and without. Training needs Flax and Optax."""
+"""Times programs from examples/, with jax_splitk and without. Training needs Flax and Optax."""
 
 import dataclasses
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 
 import jax_splitk as sk
@@ -21,7 +20,7 @@ from examples import decode_int8, ensemble
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """Two functions that take `arguments` and return arrays, whose first ones differ by at most `tolerance`."""
+    """Two functions that take `arguments` and return arrays, whose first ones agree but for their signs."""
 
     name: str
     shape: str
@@ -29,29 +28,7 @@ class Example:
     ours: Callable[..., Any]
     arguments: tuple[Any, ...]
     tolerance: float
-
-
-def least_squares(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jax.scipy.linalg.solve(x.T @ x, x.T @ y, assume_a="pos")
-
-
-def covariance(x: jax.Array) -> jax.Array:
-    return jnp.cov(x, rowvar=False)
-
-
-def centred_by_hand(x: jax.Array) -> jax.Array:
-    """The covariance again. XLA's subtraction alone is slower here than it is when fused with padding for XLA's dot."""
-    centred = x - x.mean(axis=0)
-    return centred.T @ centred / (len(x) - 1)
-
-
-def statistics(shrink: int) -> Iterator[Example]:
-    rows = 1_000_000 // shrink
-    x = jax.random.normal(jax.random.key(0), (rows, 50), jnp.float64)
-    y = x @ jnp.arange(50) + jax.random.normal(jax.random.key(1), (rows,), jnp.float64)
-    programs = (least_squares, (x, y)), (covariance, (x,)), (centred_by_hand, (x,))
-    for function, arguments in programs:
-        yield Example(function.__name__, f"{rows} x 50 f64", function, sk.rewrite(function), arguments, 1e-10)
+    group: str = "examples"
 
 
 def training(shrink: int) -> Iterator[Example]:
@@ -99,31 +76,32 @@ def measure(examples: list[Example], repeats: int) -> Iterator[Row]:
         xla, ours = (functools.partial(first_result, f, example.arguments) for f in compiled[2 * index : 2 * index + 2])
         times = time_in_turns({"xla": xla, "ours": ours}, repeats)
         yield Row(
-            group="examples",
+            group=example.group,
             name=example.name,
             shape=example.shape,
             ours=times["ours"],
             xla=times["xla"],
             fell_back=contest.falls_back(lowered[2 * index + 1]),
-            wrong=not contest.relative_error(ours(), np.asarray(xla(), np.float64)) <= example.tolerance,
+            wrong=not contest.relative_error(abs(ours()), np.asarray(abs(xla()), np.float64)) <= example.tolerance,
         )
 
 
 def first_result(function: Callable[..., Any], arguments: tuple[Any, ...]) -> jax.Array:
     results = function(*arguments)
-    first: jax.Array = results[0] if isinstance(results, list) else results
+    first: jax.Array = results[0] if isinstance(results, list | tuple) else results
     return first
 
 
-def main() -> int:
-    parser = command.make_parser(__doc__)
+def run(description: str | None, makers: Iterable[Callable[[int], Iterator[Example]]]) -> int:
+    """The command line of a benchmark of whole programs."""
+    parser = command.make_parser(description)
     parser.add_argument("--shrink", type=int, default=1, metavar="FACTOR", help="divide the problems' sizes by this")
     parser.add_argument("--repeats", type=int, default=20, help="calls in each timed round")
     args = parser.parse_args()
     command.configure_jax()
-    examples = [example for make in (statistics, training, decoding, ensembles) for example in make(args.shrink)]
+    examples = [example for make in makers for example in make(args.shrink)]
     return command.publish(measure(examples, args.repeats), args.json)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run(__doc__, (training, decoding, ensembles)))

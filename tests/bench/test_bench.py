@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jax_splitk as sk
-from bench import chain, chart, contest, tables
+from bench import chain, chart, contest, examples, tables, tall
 from bench.results import Results, Row
 from bench.shapes import read_shapes
 from bench.timing import chained
@@ -65,3 +65,8 @@ def test_tables_and_chart_show_geometric_means():
     assert "| `gram` | 2 | 4.00x | 2.00x | 2.00x |" in tables.summary_table(results)
     assert "Floor" not in tables.shape_table(results)
     assert chart.draw(results).axes[0].patches[0].get_width() == pytest.approx(4)
+
+
+def test_programs_on_tall_matrices_agree_with_jax():
+    programs = [*tall.statistics(1000)][::4] + [*tall.factorisations(1000)][::5]
+    assert [row.wrong for row in examples.measure(programs, repeats=1)] == [False] * 5
