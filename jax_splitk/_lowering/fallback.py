@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import numpy as np
 
 from jax_splitk import _planner
-from jax_splitk._lowering.copies import xla_pads
+from jax_splitk._lowering.copies import XLA_MAKES_COPIES, xla_pads
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,8 @@ class Outline:
             batch axis that does not fold into M or N.
         spares_a_copy: Whether the kernel takes in a load, or the transpose of the left operand.
         made_from: The types of the operands' arrays if the kernel has to compute an operand, and otherwise empty.
-        used_twice: Whether one shifted or concatenated array is behind both operands.
+        used_twice: Whether one shifted or concatenated array is behind both operands, or the call stands for several.
+        steps: In a product with a vector, what makes the matrix: "blocks", other "arithmetic", or nothing.
     """
 
     batch: int
@@ -39,6 +41,7 @@ class Outline:
     spares_a_copy: bool
     made_from: tuple[np.dtype, ...]
     used_twice: bool
+    steps: Literal["blocks", "arithmetic", ""]
 
     @property
     def sizes(self) -> list[int]:
@@ -127,7 +130,7 @@ def _most_reuse(call: Outline) -> int:
 def _fused_reason(call: Outline) -> str | None:
     """That kernel reads element by element, so it wins only where XLA writes an operand out or multiplies slowly."""
     batch, m, n, k, size = call.batch, call.m, call.n, call.k, min(call.sizes)
-    if min(m, n) == 1:
+    if min(m, n) == 1 and not _xla_writes_the_matrix(call):
         return "XLA computes the operands of a product with a vector as it sums"
     if batch * k * (m + n) * size < 8e6:
         return "the operands are small enough to write out"
@@ -137,6 +140,13 @@ def _fused_reason(call: Outline) -> str | None:
     if call.reuse > (32 if size == 2 or precise else 64):
         return f"an output of {m} x {n} is too wide for the fused kernel"
     suits_xla = call.alignment >= 16 and not xla_pads(batch, m, n, k, size)
-    if suits_xla and not (size == 8 or precise or call.used_twice):
+    if suits_xla and min(m, n) > 1 and not (size == 8 or precise or call.used_twice):
         return "XLA computes aligned operands inside its own dot, at the speed of memory"
     return None
+
+
+def _xla_writes_the_matrix(call: Outline) -> bool:
+    """In a product with a vector. A large one is no plain sum to XLA, but a dot, which it pads and gives no blocks."""
+    m, n, k, size = call.m, call.n, call.k, max(call.sizes)
+    is_a_dot = XLA_MAKES_COPIES and size < 8 and not call.highest and k * (m + n) >= 10**7
+    return is_a_dot and (call.steps == "blocks" or (bool(call.steps) and xla_pads(call.batch, m, n, k, size)))

@@ -197,7 +197,9 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
     reads = read / sum(sizes) if all(isinstance(size, int) and size > 0 for size in (read, *sizes)) else 1.0
     makings, arrays = _makings(call, operands, facts), 1 if facts.same else 2
 
-    spares_a_copy = bool(product.load("a" if layout.n == 1 else "b")) or (facts.transposed and layout.n == 1)
+    matrix = "a" if layout.n == 1 else "b"  # If the other is a vector.
+    spares_a_copy = bool(product.load(matrix)) or (facts.transposed and layout.n == 1)
+    computes_matrix = has_work(product, matrix, operands)
 
     computes = any(has_work(product, role, operands) for role in "ab")
     made_from = tuple(real_type(operands[role].dtype) for role in "ab" if computes)
@@ -225,7 +227,8 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
             reads=reads,
             spares_a_copy=spares_a_copy,
             made_from=made_from,
-            used_twice=used_twice,
+            used_twice=used_twice or facts.merged,
+            steps="blocks" if len(product.blocks(matrix)) > 1 else "arithmetic" if computes_matrix else "",
         )
         reason = fallback.fallback_reason(platform, outline)
         return reason or copies.copy_reason(platform=platform, batch=batch, m=m, n=n, k=k, factors=factors[:arrays])

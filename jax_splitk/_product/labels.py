@@ -86,6 +86,7 @@ class Product:
         makings: The role of each factor whose history `rewrite` has seen, and what it takes to put it in memory.
         loads: Only lowering makes a product that has any, so no other rule of the primitive meets one. Their arrays
             come last in `inputs`.
+        group: If not 0, `rewrite` has put it next to products with the same number, which may share a call with it.
     """
 
     kind: Literal["gemm", "partials", "reduce"] = "gemm"
@@ -102,6 +103,7 @@ class Product:
     sharding: NamedSharding | None = None
     makings: tuple[tuple[str, Making], ...] = ()
     loads: tuple[Load, ...] = ()
+    group: int = 0
 
     def __str__(self) -> str:
         factors = ",".join(self.labels[role] for role in self.factors)

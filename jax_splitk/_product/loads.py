@@ -32,7 +32,7 @@ from jax_splitk._product.origins import Absorbed, Source, trail_of
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reading:
+class Reading:
     """One factor, as `(concatenate(blocks) - shift) * weights`, with a cast or a conjugation around it."""
 
     blocks: tuple[Source, ...]
@@ -68,7 +68,7 @@ class _Search:
     dtype: np.dtype
     rules: frozenset[str]
 
-    def read(self, source: Source) -> _Reading | None:
+    def read(self, source: Source) -> Reading | None:
         """None if the value is made in another function, in a way that no rule can follow."""
         last = self._whole(source)[-1]
         step = last.value.step()
@@ -77,7 +77,7 @@ class _Search:
             if reading := _RULES[step.name](rest, last, step):
                 return reading
         block = self.block(source)
-        return _Reading((block,)) if block else None
+        return Reading((block,)) if block else None
 
     def only(self, *rules: str) -> "_Search":
         return dataclasses.replace(self, rules=self.rules & set(rules))
@@ -105,7 +105,7 @@ class _Search:
         return next((x for x in reversed(sources) if x.value.scope == self.scope), None)
 
 
-def _weights(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _weights(search: _Search, source: Source, step: Step) -> Reading | None:
     """`x * w`, where `w` is real and the same for every column. If either could be `x`, it has the later axis."""
     x, w = _input(source, step, 0), _input(source, step, 1)
     held = {side: _unbroadcast(side, trail_of)[-1].labels for side in (x, w)}
@@ -115,14 +115,14 @@ def _weights(search: _Search, source: Source, step: Step) -> _Reading | None:
     return _weighted(search, x, w, column) if column in held[x] else _weighted(search, w, x, column)
 
 
-def _divisors(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _divisors(search: _Search, source: Source, step: Step) -> Reading | None:
     """`x / w`. XLA too multiplies by the reciprocals of a divisor that is broadcast."""
     column = keep(source.labels, search.columns)[-1:]
     reading = _weighted(search, _input(source, step, 0), _input(source, step, 1), column)
     return reading and dataclasses.replace(reading, divides=True)
 
 
-def _weighted(search: _Search, x: Source, w: Source, column: str) -> _Reading | None:
+def _weighted(search: _Search, x: Source, w: Source, column: str) -> Reading | None:
     weights = search.real(w)
     if weights is None or not drop(column, weights.labels):
         return None
@@ -131,7 +131,7 @@ def _weighted(search: _Search, x: Source, w: Source, column: str) -> _Reading | 
     return reading and dataclasses.replace(reading, weights=weights)
 
 
-def _shift(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _shift(search: _Search, source: Source, step: Step) -> Reading | None:
     """`x - s`, where `s` is the same all along K."""
     shift = search.smallest(_input(source, step, 1))
     if shift is None or keep(shift.labels, search.summed):
@@ -140,7 +140,7 @@ def _shift(search: _Search, source: Source, step: Step) -> _Reading | None:
     return reading and dataclasses.replace(reading, shift=shift)
 
 
-def _blocks(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _blocks(search: _Search, source: Source, step: Step) -> Reading | None:
     """Arrays side by side."""
     joined = _labels_by_axis(source)[step.axis]
     widths = tuple(x.shape[step.axis] or 0 for x in step.inputs)
@@ -148,10 +148,10 @@ def _blocks(search: _Search, source: Source, step: Step) -> _Reading | None:
         return None
     search = dataclasses.replace(search, columns=joined)
     blocks = tuple(filter(None, (search.block(_input(source, step, i)) for i in range(len(widths)))))
-    return _Reading(blocks, joined, widths) if len(blocks) == len(widths) else None
+    return Reading(blocks, joined, widths) if len(blocks) == len(widths) else None
 
 
-def _cast(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _cast(search: _Search, source: Source, step: Step) -> Reading | None:
     """From f32 to 16 bits. An array that is computed is better written after the cast, at half the size."""
     reading = search.read(_input(source, step, 0)) if source.dtype == search.dtype else None
     if reading is None or not all(map(_is_given, reading.blocks)):
@@ -159,17 +159,17 @@ def _cast(search: _Search, source: Source, step: Step) -> _Reading | None:
     return dataclasses.replace(reading, rounds=True)
 
 
-def _conjugate(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _conjugate(search: _Search, source: Source, step: Step) -> Reading | None:
     reading = search.read(_input(source, step, 0))
     return reading and dataclasses.replace(reading, conjugate=True)
 
 
-def _real(search: _Search, source: Source, step: Step) -> _Reading | None:
+def _real(search: _Search, source: Source, step: Step) -> Reading | None:
     """A real array that was made complex only to match the other factor."""
     return search.read(_input(source, step, 0))
 
 
-_RULES: dict[str, Callable[[_Search, Source, Step], _Reading | None]] = {
+_RULES: dict[str, Callable[[_Search, Source, Step], Reading | None]] = {
     "multiply": _weights,
     "divide": _divisors,
     "subtract": _shift,
@@ -197,7 +197,7 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
         return None
     given = {role: _given(direct, role) for role in "ab"}
     found = {role: _read(direct, role, dtypes[role]) for role in "ab"}
-    plain = {role: _Reading((given[role],)) for role in "ab"}
+    plain = {role: Reading((given[role],)) for role in "ab"}
     a, b = (found[role] or plain[role] for role in "ab")
     # XLA does a load's work for nothing while it computes the blocks. And if a later product needed the factor, both it
     # and the blocks would be written. So computed blocks are taken only where they stand for two factors.
@@ -213,10 +213,32 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
     loaded = direct
     for role, reading in (("a", a), ("b", b)):
         if found[role] or same:
-            loaded = _with_load(loaded, role, reading, dtypes[role])
+            loaded = with_load(loaded, role, reading, dtypes[role])
     if platform == "cuda" and not _suits_gpu(loaded, dtypes):
         return None
     return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=same))
+
+
+def readings_of(direct: Absorbed, role: str, dtype: np.dtype) -> list[Reading]:
+    """The ways to read a factor beside others. Either term of a vector `w * y` can be the weights of the other."""
+    given, found = _given(direct, role), _read(direct, role, dtype)
+    if found and not _is_mostly_computed(found):
+        return [found]
+    readings, last = [Reading((given,))], trail_of(given)[-1]
+    step = last.value.step()
+    if step and step.name == "multiply" and _is_computable(last.dtype):
+        search = _Search(given.value.scope, keep(given.labels, direct.product.summed), "", dtype, frozenset())
+        for x, w in itertools.permutations([_input(last, step, 0), _input(last, step, 1)]):
+            block, weights = search.block(x), search.real(w)
+            if block and weights and set(block.labels) == set(given.labels):
+                readings.append(Reading((block,), weights=weights))
+    return readings
+
+
+def gpu_reads(loaded: Absorbed, dtype: np.dtype) -> bool:
+    """The GPU does loads in one kernel, which reads fewer kinds of arrays than the others."""
+    blocks = ([real_type(loaded.avals[x].dtype).name for x in loaded.product.blocks(role)] for role in "ab")
+    return all(_planner.gpu_reads(names, "float64" if dtype == F64 else "float32") for names in blocks)
 
 
 def has_work(product: Product, factor: str, operands: Mapping[str, Shaped]) -> bool:
@@ -226,15 +248,12 @@ def has_work(product: Product, factor: str, operands: Mapping[str, Shaped]) -> b
 
 
 def _suits_gpu(loaded: Absorbed, dtypes: Mapping[str, np.dtype]) -> bool:
-    """The GPU does loads in one kernel, which reads fewer kinds of arrays than the others, and more slowly."""
+    """The kernel that does loads reads more slowly than the others."""
     product, avals = loaded.product, loaded.avals
     working = [role for role in "ab" if has_work(product, role, avals)]
     if not working:
         return True
-    sums = "float64" if F64 in dtypes.values() else "float32"
-    if not all(
-        _planner.gpu_reads([real_type(avals[x].dtype).name for x in product.blocks(role)], sums) for role in "ab"
-    ):
+    if not gpu_reads(loaded, F64 if F64 in dtypes.values() else F32):
         return False
     sizes = {role: sum(avals[x].size * avals[x].dtype.itemsize for x in product.blocks(role)) for role in "ab"}
     known = all(isinstance(size, int) for size in sizes.values())
@@ -248,7 +267,7 @@ def _given(direct: Absorbed, role: str) -> Source:
     return Source(direct.values[role], labels, aval.dtype)
 
 
-def _read(direct: Absorbed, role: str, dtype: np.dtype) -> _Reading | None:
+def _read(direct: Absorbed, role: str, dtype: np.dtype) -> Reading | None:
     """None if the factor is best read as it is."""
     product, given = direct.product, _given(direct, role)
     if dtype.itemsize == 1:
@@ -261,11 +280,11 @@ def _read(direct: Absorbed, role: str, dtype: np.dtype) -> _Reading | None:
     held = "".join(x.labels for x in (*reading.blocks, reading.shift, reading.weights) if x) + reading.joined
     if drop(given.labels, held) or any(drop(summed, x.labels) for x in reading.blocks):
         return None  # An axis is only broadcast.
-    (first, *_), plain = reading.blocks, _Reading(reading.blocks[:1])
+    (first, *_), plain = reading.blocks, Reading(reading.blocks[:1])
     return None if reading == plain and first.dtype == given.dtype and real_type(first.dtype) == dtype else reading
 
 
-def _with_load(absorbed: Absorbed, role: str, reading: _Reading, dtype: np.dtype) -> Absorbed:
+def with_load(absorbed: Absorbed, role: str, reading: Reading, dtype: np.dtype) -> Absorbed:
     product, aval = absorbed.product, absorbed.avals[role]
     load = Load(role, dtype, reading.joined, reading.widths, reading.conjugate, reading.divides)
     original, sizes = product.labels[role], product.sizes(absorbed.avals)
@@ -318,13 +337,13 @@ def _beginnings(block: Source) -> list[Source]:
     return [trail_of(dataclasses.replace(first, value=x))[-1] for x in guesses] or [first]
 
 
-def _is_computed(block: Source) -> bool:
+def is_computed(block: Source) -> bool:
     return any(making_of(x.value, x.value) for x in _beginnings(block))
 
 
-def _is_mostly_computed(reading: _Reading) -> bool:
+def _is_mostly_computed(reading: Reading) -> bool:
     widths = reading.widths or (1,)
-    return 2 * sum(itertools.compress(widths, map(_is_computed, reading.blocks))) > sum(widths)
+    return 2 * sum(itertools.compress(widths, map(is_computed, reading.blocks))) > sum(widths)
 
 
 def _labels_by_axis(source: Source) -> list[str]:

@@ -26,6 +26,7 @@ class Facts:
         makings: The role of each factor that is not in memory anyway, and what it takes to put it there.
         transposed: The program transposes `a`, and a kernel reads it from before that.
         offloaded: The product is under `compute_on("device_host")`.
+        merged: It stands for several of the program's products, each of which would read `a`.
     """
 
     same: bool = False
@@ -33,6 +34,7 @@ class Facts:
     makings: tuple[tuple[str, Making], ...] = ()
     transposed: bool = False
     offloaded: bool = False
+    merged: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,12 +14,12 @@ import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 
 from jax_splitk._config import Config, demands
 from jax_splitk._lowering import route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._rewrite import foreign, reductions, rounding, substitute
+from jax_splitk._rewrite import foreign, groups, reductions, rounding, substitute
 from jax_splitk._rewrite.entries import ReportEntry
 from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
 from jax_splitk._rewrite.late_rules import LATE_RULES
@@ -27,7 +27,7 @@ from jax_splitk._rewrite.makings import record_makings
 from jax_splitk._rewrite.tracing import Traced
 from jax_splitk._rules.jaxpr_values import Scope, open_jaxpr
 from jax_splitk._rules.ordered_sum import ordered_sum_p
-from jax_splitk._rules.planning import Plan, plan_equation
+from jax_splitk._rules.planning import Plan, plan_equation, plan_group
 from jax_splitk._rules.primitive import product_p
 from jax_splitk._rules.rounded import rounded_p
 from jax_splitk._rules.scalar_bodies import SCALAR_BODIES, in_scalar_body
@@ -60,6 +60,8 @@ class _Place:
         call: The equation of that jaxpr which calls the next, if XLA inlines it.
         answers: All that `where` has said in this walk. The same answers must give the same jaxpr.
         operation: What a report calls the equation that the walk is at.
+        shared: By result, the plans of the jaxpr's products that share a call.
+        listed: By result, where the jaxpr's products are in the report.
     """
 
     source: str = _UNKNOWN
@@ -69,6 +71,8 @@ class _Place:
     call: JaxprEqn | None = None
     answers: list[bool] = dataclasses.field(default_factory=list)
     operation: str = "dot"
+    shared: Mapping[Var, Plan] = dataclasses.field(default_factory=dict)
+    listed: dict[Var, int] = dataclasses.field(default_factory=dict)
 
 
 class Rewriter:
@@ -131,7 +135,8 @@ class Rewriter:
         if self._plans:  # A plan depends on the product's neighbours, as they will be once they have moved too.
             moved = jaxpr.replace(eqns=substitute.apply(jaxpr.eqns, moves))
             scope = Scope(moved, outer.scope, outer.call)
-            outer = dataclasses.replace(outer, scope=scope, call=None)
+            outer = dataclasses.replace(outer, scope=scope, call=None, listed={})
+            outer = dataclasses.replace(outer, shared=self._shared_plans(moved, outer))
 
         eqns = []
         for eqn in jaxpr.eqns:
@@ -146,7 +151,27 @@ class Rewriter:
         eqns = substitute.apply(eqns, moves)
         if self._config.batch_invariant and not outer.barrier:
             eqns = rounding.apply(eqns)
+        elif not outer.barrier:
+            if self._where is not None:
+                self._list_again(jaxpr.replace(eqns=eqns), outer)
+            eqns, _ = groups.gather(jaxpr, eqns)
         return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+
+    def _shared_plans(self, jaxpr: Jaxpr, place: _Place) -> dict[Var, Plan]:
+        if place.barrier or self._config.batch_invariant:
+            return {}
+        assert place.scope is not None
+        _, found = groups.gather(jaxpr, jaxpr.eqns)
+        return {var: plan for group in found for var, plan in plan_group(group, place.scope, self._device).items()}
+
+    def _list_again(self, jaxpr: Jaxpr, before: _Place) -> None:
+        """What `where` has held back shares no call, which changes the plans of the others."""
+        if self._entries is None or not before.shared:
+            return
+        place = dataclasses.replace(before, shared=self._shared_plans(jaxpr, before))
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is product_p and (index := place.listed.get(eqn.outvars[0])) is not None:
+                self._entries[index] = dataclasses.replace(self._entries[index], plan=self._plan(eqn, place))
 
     def _may_move(self, dot: JaxprEqn, move: substitute.Move | None, place: _Place) -> bool:
         if move is None:
@@ -269,6 +294,7 @@ class Rewriter:
 
     def _list(self, eqn: JaxprEqn, place: _Place, plan: Plan) -> None:
         if self._entries is not None and place.runs:
+            place.listed.update(dict.fromkeys(eqn.outvars, len(self._entries)))
             self._entries.append(_entry(eqn, place, plan))
 
     def _plan(self, eqn: JaxprEqn, place: _Place) -> Plan:
@@ -278,7 +304,7 @@ class Rewriter:
             return reductions.plan(eqn, self._device)
         assert place.scope is not None
         try:
-            return plan_equation(eqn, place.scope, self._device)
+            return place.shared.get(eqn.outvars[0]) or plan_equation(eqn, place.scope, self._device)
         except ValueError as refusal:
             if route.may_fall_back(eqn.params["product"]):
                 raise

@@ -16,12 +16,14 @@ from jax.interpreters.mlir import ir
 from jax_splitk import _native
 from jax_splitk._lowering import custom_call
 from jax_splitk._lowering.route import Call, check_offloaded, may_fall_back, refusal, route
+from jax_splitk._lowering.sharing import shared_calls
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
 from jax_splitk._product.history import without_unit_axes
 from jax_splitk._product.labels import Product, keep, positions
 from jax_splitk._product.origins import Absorbed, Facts, absorb
 from jax_splitk._rules import sharding
+from jax_splitk._rules.mlir_groups import Member, lower_in_group
 from jax_splitk._rules.mlir_values import MlirValue
 from jax_splitk._rules.planning import best_route, is_offloaded
 from jax_splitk._rules.primitive import product_p
@@ -52,6 +54,8 @@ def _lower_for_each_platform(
             check_offloaded(product, platform)
         platforms = ["cpu"]
     if len(platforms) == 1:
+        if product.group and sharding.mode_of(ctx) not in ("explicit", "opaque"):
+            return [lower_in_group(Member(ctx, values, product), functools.partial(_lower_group, platforms[0]))]
         return _lower_for(platforms[0], ctx, values, product)
 
     # JAX would branch for rules that are registered by platform, but fails to for one that is not cached.
@@ -66,19 +70,41 @@ def _lower_for_each_platform(
     return list(case.results)
 
 
+def _lower_group(platform: str, members: Sequence[Member]) -> list[ir.Value]:
+    """One result for each member, from as few calls as pay."""
+    results = {}
+    for merged, call in shared_calls([_absorb(x.ctx, x.values, x.product) for x in members], platform):
+        product, ctx = merged.absorbed.product, members[min(merged.parts)].ctx
+        aval = ShapedArray(product.shape(merged.absorbed.avals), product.dtype)
+        whole = _lower_to_call(platform, ctx.replace(avals_out=[aval]), merged.absorbed, merged.absorbed.avals, call)
+        for index, part in merged.parts.items():
+            (results[index],) = _inline(members[index].ctx, part.take, whole, [aval])
+    return [
+        results[index] if index in results else _lower_for(platform, x.ctx, x.values, x.product)[0]
+        for index, x in enumerate(members)
+    ]
+
+
+def _absorb(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product) -> Absorbed:
+    operands = (MlirValue(value, ctx.module_context, explicit=product.sharding is not None) for value in values)
+    given: Sequence[Any] = ctx.avals_in
+    return absorb(product, product.by_role(operands), product.by_role(given), offloaded=is_offloaded(ctx.jaxpr_eqn_ctx))
+
+
 def _lower_for(
     platform: str, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product
 ) -> Sequence[ir.Value]:
-    module, result = ctx.module_context, ctx.avals_out[0]
     mode = sharding.mode_of(ctx)
-    offloaded = is_offloaded(ctx.jaxpr_eqn_ctx)
-    operands = product.by_role(MlirValue(value, module, explicit=product.sharding is not None) for value in values)
-    given: Sequence[Any] = ctx.avals_in
-    direct = absorb(product, operands, product.by_role(given), offloaded=offloaded)
-    direct, avals, call = best_route(direct, platform, explicit=mode == "explicit")
+    direct, avals, call = best_route(_absorb(ctx, values, product), platform, explicit=mode == "explicit")
     if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
         return _lower_to_dot(ctx, values, product)
+    return _lower_to_call(platform, ctx, direct, avals, call)
 
+
+def _lower_to_call(
+    platform: str, ctx: mlir.LoweringRuleContext, direct: Absorbed, avals: Mapping[str, ShapedArray], call: Call
+) -> Sequence[ir.Value]:
+    module, result, mode = ctx.module_context, ctx.avals_out[0], sharding.mode_of(ctx)
     if not module.lowering_parameters.for_export and not call.empty:
         _native.require(platform)
         _check_options(call, avals, module, platform)

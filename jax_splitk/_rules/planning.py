@@ -1,15 +1,17 @@
 """How one equation of the primitive would run on a device."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk import _native, _planner
 from jax_splitk._config import demands
 from jax_splitk._lowering import custom_call
 from jax_splitk._lowering.route import Call, check_offloaded, refusal, route
+from jax_splitk._lowering.sharing import shared_calls
 from jax_splitk._product.labels import avals_of
 from jax_splitk._product.loads import with_loads
 from jax_splitk._product.origins import Absorbed, absorb
@@ -74,11 +76,10 @@ def best_route(direct: Absorbed, platform: str, *, explicit: bool) -> tuple[Abso
 def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None) -> Plan:
     """Takes the same steps as lowering does."""
     product = eqn.params["product"]
-    avals = product.by_role(avals_of(*eqn.invars))
-    for role, aval in avals.items():
+    for role, aval in product.by_role(avals_of(*eqn.invars)).items():
         if not all(isinstance(size, int) for size in aval.shape):
             raise TypeError(f"a plan needs concrete sizes, but {role} has shape {aval.shape}")
-    direct = absorb(product, product.by_role(map(makers.value, eqn.invars)), avals, offloaded=is_offloaded(eqn.ctx))
+    direct = absorb_equation(eqn, makers)
     platform, description = _describe(device)
     if direct.facts.offloaded:
         check_offloaded(product, platform)
@@ -87,7 +88,29 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
         return Plan(reason=call)
     if call.empty:
         return Plan(reason="the result is empty")
+    return _plan_call(call, avals, description)
+
+
+def plan_group(eqns: Sequence[JaxprEqn], makers: Scope, device: jax.Device | str | None) -> dict[Var, Plan]:
+    """For the results of those products of a group that share a call."""
+    platform, description = _describe(device)
+    plans: dict[Var, Plan] = {}
+    for merged, call in shared_calls([absorb_equation(eqn, makers) for eqn in eqns], platform):
+        plan = _plan_call(call, merged.absorbed.avals, description)
+        plan = dataclasses.replace(plan, reason=f"{len(merged.parts)} products share one read: {plan.reason}")
+        plans |= {eqns[index].outvars[0]: plan for index in merged.parts}
+    return plans
+
+
+def absorb_equation(eqn: JaxprEqn, makers: Scope) -> Absorbed:
+    product = eqn.params["product"]
+    values, avals = product.by_role(map(makers.value, eqn.invars)), product.by_role(avals_of(*eqn.invars))
+    return absorb(product, values, avals, offloaded=is_offloaded(eqn.ctx))
+
+
+def _plan_call(call: Call, avals: dict[str, Any], description: _planner.Device | None) -> Plan:
     assert description is not None
+    product = call.product
     try:
         native = custom_call.native_plan(call, avals, description)
     except ValueError as why:

@@ -9,6 +9,7 @@ from gpu_compiler import Program, compile_all
 from helpers import BF16, F16, F32, F64, I8, KERNELS, lowered_for, spec
 
 import jax_splitk as sk
+from jax_splitk._lowering.copies import XLA_MAKES_COPIES
 
 ROWS, WORKSPACE = 2**19, 16 * 2**20
 X, W, Z = spec(ROWS, 32), spec(ROWS), spec(ROWS, 32, dtype=jnp.complex64)
@@ -31,6 +32,7 @@ TAKEN_IN = {
     "cov": (sk.rewrite(functools.partial(jnp.cov, rowvar=False)), X),
     "odd_width": (sk.rewrite(weighted), spec(ROWS, 37), W),
     "intercept": (sk.rewrite(with_intercept), X, W),
+    "shared": (sk.rewrite(lambda x, y: (x.T @ x, x.T @ y)), X, W),
     "complex": (sk.rewrite(lambda z: z.conj().T @ z), Z),
     "complex_by_real": (sk.rewrite(lambda z, x: z.T @ x), Z, X),
 }
@@ -65,6 +67,24 @@ def test_nothing_of_the_datas_size_is_written(compiled, name):
 def test_the_fused_kernel_runs_where_it_wins(specs, kernel):
     with jax.enable_x64():
         assert [entry.plan.kernel for entry in sk.report(weighted, device="H100")(*specs)] == [kernel]
+
+
+@pytest.mark.skipif(not XLA_MAKES_COPIES, reason="XLA pads nothing")
+@pytest.mark.parametrize(
+    ("matrix", "rows", "dtype", "kernel"),
+    [
+        (lambda x, y: jnp.column_stack([y, x]), ROWS, F32, "fused_mma"),
+        (lambda x, y: x - x[0], ROWS + 1, F32, "fused_mma"),
+        (lambda x, y: x - x[0], ROWS, F32, "xla"),
+        (lambda x, y: x - x[0], ROWS // 2 + 1, F32, "xla"),
+        (lambda x, y: x - x[0], ROWS + 1, F64, "xla"),
+    ],
+    ids=["blocks", "padded", "aligned", "small", "f64"],
+)
+def test_a_vector_product_moves_where_xla_would_write_the_matrix(matrix, rows, dtype, kernel):
+    with jax.enable_x64():
+        report = sk.report(lambda x, y: matrix(x, y).T @ y, device="H100")
+        assert report(spec(rows, 32, dtype=dtype), spec(rows, dtype=dtype))[0].plan.kernel == kernel
 
 
 def test_small_activations_do_not_take_weights_off_their_kernel():

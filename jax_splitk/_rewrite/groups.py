@@ -1,0 +1,102 @@
+"""Puts products that can share a read next to each other, and marks them as a group.
+
+The platform is not known yet, so each stays an equation of its own, and lowering decides which are merged.
+"""
+
+import collections
+import math
+from collections.abc import Hashable, Sequence
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jax_splitk._lowering.route import PLATFORMS, may_fall_back
+from jax_splitk._lowering.sharing import shared_calls
+from jax_splitk._product.labels import avals_of
+from jax_splitk._rules.jaxpr_values import Scope
+from jax_splitk._rules.planning import absorb_equation
+from jax_splitk._rules.primitive import product_p
+
+# These keep the search, and the lowering of a group, in proportion to the size of the program.
+_FARTHEST = 256
+_MOST_MEMBERS = 8
+_LEAST_K = 1024  # No platform splits a shorter one.
+
+
+def gather(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn]) -> tuple[list[JaxprEqn], list[list[JaxprEqn]]]:
+    """`eqns`, which stand for those of `jaxpr`, with the members of each group side by side. Also the groups."""
+    eqns = [_in_group(eqn, 0) if eqn.primitive is product_p else eqn for eqn in eqns]
+    kinds = {eqn: kind for eqn in eqns if (kind := _kind(eqn))}
+    counts = collections.Counter(kinds.values())
+    if max(counts.values(), default=0) < 2:
+        return eqns, []
+
+    scope = Scope(jaxpr.replace(eqns=list(eqns)))
+    kinds = {eqn: kind for eqn, kind in kinds.items() if counts[kind] > 1 and eqn.outvars[0] in scope.index.users}
+    groups: list[list[JaxprEqn]] = []
+    start = 0
+    while start < len(eqns):
+        window = eqns[start : start + _FARTHEST] if eqns[start] in kinds else []
+        members = _sharing(_independent(window, kinds), scope) if window else []
+        if not members:
+            start += 1
+            continue
+        window = window[: window.index(members[-1]) + 1]
+        later = _dependents(window, members)
+        groups.append([_in_group(eqn, len(groups) + 1) for eqn in members])
+        earlier = [eqn for eqn in window if eqn not in members and eqn not in later]
+        eqns[start : start + len(window)] = [*earlier, *groups[-1], *later]
+    return eqns, groups
+
+
+def _kind(eqn: JaxprEqn) -> Hashable:
+    """Equal for products that might be merged, and None for one that cannot be."""
+    if eqn.primitive is not product_p or not may_fall_back(product := eqn.params["product"]):
+        return None
+    sizes = product.sizes(product.by_role(avals_of(*eqn.invars)))
+    if not all(isinstance(size, int) for size in sizes.values()):
+        return None
+    k = math.prod(sizes[label] for label in product.summed)
+    return (k, product.dtype, eqn.ctx) if k >= _LEAST_K else None
+
+
+def _independent(window: Sequence[JaxprEqn], kinds: dict[JaxprEqn, Hashable]) -> list[JaxprEqn]:
+    """The first equation, and the products of its kind that need no result of each other."""
+    members, made = [window[0]], set(window[0].outvars)
+    for eqn in window[1:]:
+        if eqn.primitive is product_p and eqn.params["product"].group:
+            break  # Passing another group could take it apart.
+        if _reads(eqn, made):
+            if eqn.effects:  # It could not be put off past other effects.
+                break
+            made.update(eqn.outvars)
+        elif kinds.get(eqn) == kinds[window[0]] and len(members) < _MOST_MEMBERS:
+            members.append(eqn)
+            made.update(eqn.outvars)
+    return members
+
+
+def _sharing(eqns: Sequence[JaxprEqn], scope: Scope) -> list[JaxprEqn]:
+    """Those that some platform would merge with the first, if any."""
+    if len(eqns) < 2:
+        return []
+    products = [absorb_equation(eqn, scope) for eqn in eqns]
+    found = [merged.parts for platform in PLATFORMS for merged, _ in shared_calls(products, platform)]
+    return [eqns[index] for index in sorted({index for parts in found if 0 in parts for index in parts})]
+
+
+def _dependents(window: Sequence[JaxprEqn], members: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    made, found = {var for eqn in members for var in eqn.outvars}, []
+    for eqn in window:
+        if _reads(eqn, made):
+            found.append(eqn)
+            made.update(eqn.outvars)
+    return found
+
+
+def _reads(eqn: JaxprEqn, variables: set[Var]) -> bool:
+    return any(isinstance(atom, Var) and atom in variables for atom in eqn.invars)
+
+
+def _in_group(eqn: JaxprEqn, group: int) -> JaxprEqn:
+    product = eqn.params["product"]
+    return eqn if product.group == group else eqn.replace(params={"product": product.replace(group=group)})
