@@ -1,7 +1,8 @@
 """Walks a jaxpr and the functions inside it, and decides each product: it moves, it stays with XLA, or it is refused.
 
 `rewrite` and `report` are this one walk, so they cannot disagree. Equations are swapped one for one, with the same
-types, so nothing is traced again and no other primitive needs a rule.
+types, so nothing is traced again and no other primitive needs a rule. `groups` then changes their order, and only
+`hessians` writes new ones.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 from jax_splitk._config import Config, demands
 from jax_splitk._lowering import route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._rewrite import foreign, groups, reductions, rounding, substitute
+from jax_splitk._rewrite import foreign, groups, hessians, reductions, rounding, substitute
 from jax_splitk._rewrite.entries import ReportEntry
 from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
 from jax_splitk._rewrite.late_rules import LATE_RULES
@@ -131,6 +132,8 @@ class Rewriter:
             result = self._jaxpr(jaxpr.jaxpr, outer)
             return jaxpr if result is jaxpr.jaxpr else jaxpr.replace(jaxpr=result)
 
+        if not (outer.barrier or self._strict or self._where):
+            jaxpr = hessians.as_weighted_grams(jaxpr)
         moves = {} if outer.barrier else substitute.moves_in(jaxpr, self._config)
         if self._plans:  # A plan depends on the product's neighbours, as they will be once they have moved too.
             moved = jaxpr.replace(eqns=substitute.apply(jaxpr.eqns, moves))

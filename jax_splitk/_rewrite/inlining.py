@@ -1,0 +1,48 @@
+"""Flattens a jaxpr's calls of `jit`, for a rule that has to change equations on both sides of one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.sharding import Sharding
+
+from jax_splitk._rules.jaxpr_values import open_jaxpr
+
+
+def inline(jaxpr: Jaxpr, arguments: Sequence[Any], eqns: list[JaxprEqn]) -> list[Any]:
+    """Adds its equations to `eqns`, with new variables and no plain calls. Returns its results."""
+    names: dict[Var, Any] = dict(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        if body := _body_of(eqn):
+            results = inline(body, read(eqn.invars), eqns)
+        else:
+            results = [Var(var.aval) for var in eqn.outvars]
+            eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results))
+        names.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def live(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    """Those that lead to a result. None may have an effect."""
+    needed, kept = {atom for atom in results if isinstance(atom, Var)}, []
+    for eqn in reversed(eqns):
+        if not needed.isdisjoint(eqn.outvars):
+            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _body_of(eqn: JaxprEqn) -> Jaxpr | None:
+    """Of a `jit` that says nothing of where or how its arrays are kept."""
+    if eqn.primitive.name != "jit":
+        return None
+    params, body = eqn.params, open_jaxpr(eqn.params["jaxpr"])
+    placed = any(isinstance(x, Sharding) for x in (*params["in_shardings"], *params["out_shardings"]))
+    laid_out = any(x is not None for x in (*params["in_layouts"], *params["out_layouts"]))
+    if placed or laid_out or body.constvars or any(inner.ctx != eqn.ctx for inner in body.eqns):
+        return None
+    return body
