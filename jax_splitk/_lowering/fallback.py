@@ -26,6 +26,7 @@ class Outline:
         spares_a_copy: Whether the kernel takes in a load, or the transpose of the left operand.
         made_from: The types of the operands' arrays if the kernel has to compute an operand, and otherwise empty.
         used_twice: Whether one shifted or concatenated array is behind both operands, or the call stands for several.
+        computed_weights: Whether the program computes an operand's weights. XLA then writes that operand out.
         steps: In a product with a vector, what makes the matrix: "blocks", other "arithmetic", or nothing.
     """
 
@@ -41,6 +42,7 @@ class Outline:
     spares_a_copy: bool
     made_from: tuple[np.dtype, ...]
     used_twice: bool
+    computed_weights: bool
     steps: Literal["blocks", "arithmetic", ""]
 
     @property
@@ -140,7 +142,7 @@ def _fused_reason(call: Outline) -> str | None:
     if call.reuse > (32 if size == 2 or precise else 64):
         return f"an output of {m} x {n} is too wide for the fused kernel"
     suits_xla = call.alignment >= 16 and not xla_pads(batch, m, n, k, size)
-    if suits_xla and min(m, n) > 1 and not (size == 8 or precise or call.used_twice):
+    if suits_xla and min(m, n) > 1 and not (size == 8 or precise or call.used_twice or call.computed_weights):
         return "XLA computes aligned operands inside its own dot, at the speed of memory"
     return None
 

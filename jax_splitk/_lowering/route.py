@@ -228,6 +228,7 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
             spares_a_copy=spares_a_copy,
             made_from=made_from,
             used_twice=used_twice or facts.merged,
+            computed_weights=facts.computed_weights,
             steps="blocks" if len(product.blocks(matrix)) > 1 else "arithmetic" if computes_matrix else "",
         )
         reason = fallback.fallback_reason(platform, outline)

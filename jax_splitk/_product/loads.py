@@ -216,7 +216,9 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
             loaded = with_load(loaded, role, reading, dtypes[role])
     if platform == "cuda" and not _suits_gpu(loaded, dtypes):
         return None
-    return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=same))
+    weights = [x for reading in (a, b) if reading.weights for x in _beginnings(reading.weights) if x.labels]
+    computed = any(x.value.origin().name not in ("argument", "stored", "constant") for x in weights)
+    return dataclasses.replace(loaded, facts=dataclasses.replace(loaded.facts, same=same, computed_weights=computed))
 
 
 def readings_of(direct: Absorbed, role: str, dtype: np.dtype) -> list[Reading]:

@@ -27,6 +27,7 @@ class Facts:
         transposed: The program transposes `a`, and a kernel reads it from before that.
         offloaded: The product is under `compute_on("device_host")`.
         merged: It stands for several of the program's products, each of which would read `a`.
+        computed_weights: The program computes the weights of a load.
     """
 
     same: bool = False
@@ -35,6 +36,7 @@ class Facts:
     transposed: bool = False
     offloaded: bool = False
     merged: bool = False
+    computed_weights: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,6 +31,8 @@ def gram(x, weights, shift, config=None):
 TAKEN_IN = {
     "cov": (sk.rewrite(functools.partial(jnp.cov, rowvar=False)), X),
     "odd_width": (sk.rewrite(weighted), spec(ROWS, 37), W),
+    "computed_weights": (sk.rewrite(lambda x, w: weighted(x, w * (1 - w))), X, W),
+    "hessian": (sk.rewrite(jax.hessian(lambda beta, x: jnp.exp(x @ beta).sum())), spec(32), X),
     "intercept": (sk.rewrite(with_intercept), X, W),
     "shared": (sk.rewrite(lambda x, y: (x.T @ x, x.T @ y)), X, W),
     "complex": (sk.rewrite(lambda z: z.conj().T @ z), Z),
@@ -67,6 +69,11 @@ def test_nothing_of_the_datas_size_is_written(compiled, name):
 def test_the_fused_kernel_runs_where_it_wins(specs, kernel):
     with jax.enable_x64():
         assert [entry.plan.kernel for entry in sk.report(weighted, device="H100")(*specs)] == [kernel]
+
+
+def test_computed_weights_go_to_the_fused_kernel_even_if_aligned():
+    (entry,) = sk.report(lambda x, w: weighted(x, w * w), device="H100")(X, W)
+    assert entry.plan.kernel == "fused_mma"
 
 
 @pytest.mark.skipif(not XLA_MAKES_COPIES, reason="XLA pads nothing")
