@@ -111,11 +111,11 @@ def _start(dot: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> _Scaled | None:
 
 def _is_identity(atom: Any, makers: Mapping[Var, JaxprEqn]) -> bool:
     def maker(atom: Any) -> JaxprEqn | None:
-        """Past the steps that change no number."""
+        """Past the steps that change no index, and no 0 or 1."""
         while eqn := makers.get(atom) if isinstance(atom, Var) else None:
             name, whole = eqn.primitive.name, len(eqn.outvars) == 1
-            widens = name == "convert_element_type" and avals_of(*eqn.invars)[0].dtype == bool
-            if not (widens or (name == "split" and whole) or (name == "add" and _state(eqn.invars[1], {}) == _ZERO)):
+            converts = name == "convert_element_type" and avals_of(*eqn.invars)[0].dtype not in _INDICES
+            if not (converts or (name == "split" and whole) or (name == "add" and _state(eqn.invars[1], {}) == _ZERO)):
                 break
             atom = eqn.invars[0]
         return eqn
