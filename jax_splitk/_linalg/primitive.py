@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import batching, mlir, xla
 from jax.interpreters.mlir import ir
@@ -17,7 +17,8 @@ from jax_splitk import _native
 from jax_splitk._linalg import local, sharding
 from jax_splitk._linalg.local import RESULTS, Job
 from jax_splitk._product.dtypes import allowing_64_bits
-from jax_splitk._rules.planning import is_offloaded
+from jax_splitk._product.labels import avals_of
+from jax_splitk._rules.planning import Plan, describe_device, is_offloaded
 from jax_splitk._rules.sharding import mode_of, with_devices
 
 factor_p = Primitive("jax_splitk_factor")
@@ -42,6 +43,19 @@ def _result_types(*avals: ShapedArray, job: Job) -> list[ShapedArray]:
         avals[0].update(shape=(*batch, *shape), dtype=dtype, weak_type=False, sharding=NamedSharding(mesh, spec))
         for (shape, dtype), spec in zip((kinds[kind] for kind in RESULTS[job]), specs, strict=True)
     ]
+
+
+def plan_factorisation(eqn: JaxprEqn, device: jax.Device | str | None) -> Plan:
+    """As on one device that held the whole matrix."""
+    platform = "cpu" if is_offloaded(eqn.ctx) else describe_device(device)[0]
+    blocks = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals_of(*eqn.invars)]
+    with allowing_64_bits(blocks[0].dtype):
+        steps = str(jax.make_jaxpr(functools.partial(local.factor, eqn.params["job"], platform))(*blocks))
+    if local.QR_TARGET in steps:
+        return Plan(kernel="tsqr", reason="the matrix is tall")
+    if local.SVD_TARGET in steps:
+        return Plan(kernel="jacobi", reason="the matrix is small")
+    return Plan(reason=f"no kernel on {platform} is faster than jnp.linalg for this size")
 
 
 def _batch(axis: Any, blocks: Sequence[jax.Array], dims: Sequence[int | None], *, job: Job) -> tuple[Any, Any]:

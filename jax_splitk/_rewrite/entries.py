@@ -7,17 +7,20 @@ from collections.abc import Sequence
 
 from jax_splitk._rules.planning import Plan
 
+FACTORISATION = "factorisation"
+
 
 @dataclasses.dataclass(frozen=True)
 class ReportEntry:
-    """One product or, with `batch_invariant`, another operation whose bits could depend on the batch.
+    """One product, a step of `linalg`, or with `batch_invariant` another operation whose bits could vary.
 
     Attributes:
         source: The file, line and function that it comes from.
         product: Its operands and result, such as `f32[100000,64] x f32[100000,8] -> f32[64,8]`.
         plan: How it runs on the report's device. The kernel is `"xla"` also where `rewrite` would raise, or a size is
             symbolic.
-        operation: `"dot"` for a product, and otherwise JAX's name for it, such as `"reduce_sum"` or `"cumsum"`.
+        operation: `"dot"` for a product, `"factorisation"` for a step of `linalg`, and otherwise JAX's name for it,
+            such as `"reduce_sum"` or `"cumsum"`.
     """
 
     source: str
@@ -47,7 +50,8 @@ class Report(tuple[ReportEntry, ...]):
         rows = [("count", "product", "runs on", "source", "because"), *map(_row, groups.values())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self else []
-        dots, others = ([e.plan.kernel != "xla" for e in self if (e.operation == "dot") == x] for x in (True, False))
+        dots = [entry.plan.kernel != "xla" for entry in self if entry.operation == "dot"]
+        others = [entry.plan.kernel != "xla" for entry in self if entry.operation not in ("dot", FACTORISATION)]
         if others:
             table.append(f"{sum(others)} of {len(others)} other operations are batch-invariant")
         return "\n".join([*table, f"{sum(dots)} of {len(dots)} dots run on jax_splitk's kernels"])

@@ -18,10 +18,11 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 
 from jax_splitk._config import Config, demands
+from jax_splitk._linalg.primitive import factor_p, plan_factorisation
 from jax_splitk._lowering import route
 from jax_splitk._product.labels import avals_of
 from jax_splitk._rewrite import foreign, groups, hessians, reductions, rounding, substitute
-from jax_splitk._rewrite.entries import ReportEntry
+from jax_splitk._rewrite.entries import FACTORISATION, ReportEntry
 from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
 from jax_splitk._rewrite.late_rules import LATE_RULES
 from jax_splitk._rewrite.makings import record_makings
@@ -205,6 +206,11 @@ class Rewriter:
         return False
 
     def _other(self, eqn: JaxprEqn, outer: _Place) -> JaxprEqn:
+        if eqn.primitive is factor_p:
+            if self._entries is not None:
+                place = dataclasses.replace(_within(outer, eqn), operation=FACTORISATION)
+                self._list(eqn, place, plan_factorisation(eqn, self._device))
+            return eqn
         if _is_inert(eqn.primitive, eqn.params):
             return eqn
         name, place = eqn.primitive.name, _within(outer, eqn)

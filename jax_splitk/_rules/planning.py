@@ -24,8 +24,8 @@ class Plan:
     """How one product runs on one device. The values may change between releases.
 
     Attributes:
-        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fma"`, `"gemv"` or `"cpu"`. `"xla"` means
-            fallback.
+        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fused_mma"`, `"fma"`, `"gemv"` or `"cpu"`,
+            or for a factorisation `"tsqr"` or `"jacobi"`. `"xla"` means fallback.
         tile: One block's share of the output, as (M, N). `None` for XLA.
         slices: How many parts K is cut into.
         reduction: Where the parts are added, `"cluster"` or `"workspace"`. `"auto"` for XLA.
@@ -80,7 +80,7 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
         if not all(isinstance(size, int) for size in aval.shape):
             raise TypeError(f"a plan needs concrete sizes, but {role} has shape {aval.shape}")
     direct = absorb_equation(eqn, makers)
-    platform, description = _describe(device)
+    platform, description = describe_device(device)
     if direct.facts.offloaded:
         check_offloaded(product, platform)
     _, avals, call = best_route(direct, platform, explicit=product.sharding is not None)
@@ -93,7 +93,7 @@ def plan_equation(eqn: JaxprEqn, makers: Scope, device: jax.Device | str | None)
 
 def plan_group(eqns: Sequence[JaxprEqn], makers: Scope, device: jax.Device | str | None) -> dict[Var, Plan]:
     """For the results of those products of a group that share a call."""
-    platform, description = _describe(device)
+    platform, description = describe_device(device)
     plans: dict[Var, Plan] = {}
     for merged, call in shared_calls([absorb_equation(eqn, makers) for eqn in eqns], platform):
         plan = _plan_call(call, merged.absorbed.avals, description)
@@ -147,7 +147,7 @@ def _steps_taken_in(call: Call) -> str:
     return ", ".join(name for name, present in steps.items() if present) or ("a cast" if product.loads else "")
 
 
-def _describe(device: jax.Device | str | None) -> tuple[str, _planner.Device | None]:
+def describe_device(device: jax.Device | str | None) -> tuple[str, _planner.Device | None]:
     """The platform, and the device as the planner sees it if there is a back end."""
     if isinstance(device, str):
         description = _planner.device_named(device)

@@ -81,3 +81,10 @@ def test_strict_settings():
 def test_bad_input(function, args, error, message):
     with pytest.raises(error, match=message):
         function(*args)
+
+
+@pytest.mark.parametrize(("device", "kernels"), [("H100", ["tsqr", "jacobi"]), ("cpu", ["xla", "xla"])])
+def test_report_lists_the_factorisations(device, kernels):
+    report = sk.report(sk.linalg.lstsq, device=device)(spec(100_000, 8, dtype=F64), spec(100_000, dtype=F64))
+    assert [entry.plan.kernel for entry in report if entry.operation == "factorisation"] == kernels
+    assert "batch-invariant" not in repr(report)
