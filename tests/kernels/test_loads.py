@@ -45,13 +45,13 @@ def test_tile(layout, math, rows, cols):
 
 
 @pytest.mark.parametrize("back_end", ["cpu", GPU])
-@pytest.mark.parametrize("dtype", [BF16, F32, F64])
+@pytest.mark.parametrize(("dtype", "highest"), [(BF16, False), (F32, False), (F32, True), (F64, False)])
 @pytest.mark.parametrize("widths", [[32], [37], [1, 20, 1], [50, 1], [3, 64, 1, 90], [144], [7, 272]])
 @pytest.mark.parametrize("orders", ["T", "NT"])
-def test_gram_matrices(orders, widths, dtype, back_end):
+def test_gram_matrices(orders, widths, dtype, highest, back_end):
     rng = np.random.default_rng(1)
     a = factor(rng, widths, 1100, dtype, batch=(2,), orders=orders, shift=True, weights=True)
-    for product in (LoadedProduct(back_end, a, None), LoadedProduct(back_end, a, None, weigh="b")):
+    for product in (LoadedProduct(back_end, a, None, weigh=role, highest=highest) for role in "ab"):
         for plan in one_of_each(product.candidates(), lambda p: (p.swap, p.warp_rows, p.tile_rows == p.tile_cols)):
             product.check(plan)
 

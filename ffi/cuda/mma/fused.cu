@@ -125,6 +125,11 @@ class FusedReader {
     if constexpr (sizeof(T) == 2) Round(x, DType::kBF16);
   }
 
+  template <int kValues>
+  SPLITK_DEVICE void Load(UnweightedA, Real (&x)[kStrips][kValues], int stage, int k) const {
+    ReadShifted<Real>(x, stage, k);
+  }
+
   template <class Left, int kValues>
   SPLITK_DEVICE void Load(Left left, Real (&x)[kStrips][kValues], int stage, int k) const {
     if (stored_ == (kFloats ? DType::kF32 : DType::kF64)) {
@@ -178,7 +183,10 @@ class FusedReader {
 
   template <int kValues>
   SPLITK_DEVICE void Weigh(Real (&x)[kStrips][kValues], int stage, int k) const {
-    ForEach(x, [&](Real& value, int, int v) { value *= weighted_ ? At<Real>(weights_, stage, k + ValueK(v)) : 1; });
+    Real weights[kValues];
+#pragma unroll
+    for (int v = 0; v < kValues; ++v) weights[v] = weighted_ ? At<Real>(weights_, stage, k + ValueK(v)) : 1;
+    ForEach(x, [&](Real& value, int, int v) { value *= weights[v]; });
   }
 
   template <int kValues>

@@ -96,8 +96,13 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
       run_end = min(run_end + runs.Next() * kUnit, slice.end);
       const int run_begin = k;
       if constexpr (kFused) {
+        // Each loop goes on from where the one before it stopped. Only the last takes an end of K that is not whole.
         const int end = run_end;
         run_end = min(end, slice.end / kUnit * kUnit);
+        if constexpr (kReadsOnce) {
+          const bool on_diagonal = p.to.mirror && block.row + row == block.col + col;
+          if (common_index == kUsualLoads && on_diagonal) multiply_run(Usual<Acc>{}, UnweightedA{}, true);
+        }
         if (common_index == kUsualLoads) multiply_run(Usual<Acc>{}, Usual<Acc>{}, true);
         if constexpr (kMath == Math::kTf32) {
           if (common_index == kUsualBF16Loads) multiply_run(Usual<__nv_bfloat16>{}, Usual<__nv_bfloat16>{}, true);

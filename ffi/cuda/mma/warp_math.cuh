@@ -15,9 +15,13 @@ namespace splitk {
 // and the fragments wholly under the diagonal are left out.
 struct SameAsA {};
 
+// The same in the fused kernel, where B is A without its weights. A's reader makes both, from one set of loads.
+struct UnweightedA {};
+
 template <class B>
 SPLITK_DEVICE constexpr bool Needed(int fragment_row, int fragment_col) {
-  return !std::is_same_v<B, SameAsA> || fragment_row * kFragmentRows < (fragment_col + 1) * kFragmentCols;
+  return !(std::is_same_v<B, SameAsA> || std::is_same_v<B, UnweightedA>) ||
+         fragment_row * kFragmentRows < (fragment_col + 1) * kFragmentCols;
 }
 
 // `load_b(format)` and `load_a()` fill `b` and `a`.
@@ -113,6 +117,15 @@ class RealMath {
       : a_(p, block, row), b_(p, block, col) {}
 
  protected:
+  template <class B>
+  SPLITK_DEVICE const auto& b_reader(B) const {
+    if constexpr (std::is_same_v<B, UnweightedA>) {
+      return a_;
+    } else {
+      return b_;
+    }
+  }
+
   typename ReaderOf<Params, Real, kA, 2 * kRows>::Type a_;
   typename ReaderOf<Params, Real, kB, kCols>::Type b_;
 };
@@ -126,7 +139,7 @@ struct Tf32Math : RealMath<Params, float, kRows, kCols> {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
     LoadBoth(
         a, b, b_format, [&] { this->a_.template Load<true>(a_format, a, stage, k); },
-        [&](auto format) { this->b_.template Load<true>(format, b, stage, k); });
+        [&](auto format) { this->b_reader(format).template Load<true>(format, b, stage, k); });
 #pragma unroll
     for (int n = 0; n < kDepth * kRows * kCols; ++n) {
       const int d = n / (kRows * kCols), f = n % (kRows * kCols);
@@ -161,7 +174,7 @@ struct Tf32x3Math : RealMath<Params, float, kRows, kCols> {
     float a[kDepth][kRows * 2][4], b[kDepth][kCols][4];
     LoadBoth(
         a, b, b_format, [&] { this->a_.template Load<false>(a_format, a, stage, k); },
-        [&](auto format) { this->b_.template Load<false>(format, b, stage, k); });
+        [&](auto format) { this->b_reader(format).template Load<false>(format, b, stage, k); });
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       float a_high[kRows * 2][4], a_low[kRows * 2][4];
@@ -206,6 +219,7 @@ class DoubleMath : public RealMath<Params, double, kRows, kCols> {
 
   template <class A, class B>
   SPLITK_DEVICE void Step(double (&sums)[kRows * kCols][4], A a_format, B b_format, int stage, int k) const {
+    if constexpr (std::is_same_v<B, UnweightedA>) return Multiply<0>(sums, a_format, b_format, stage, k);
     // An instruction that is predicated off still takes its time, so each triangle has a loop of its own.
     if constexpr (kCols > 4) {
       if (below_ >= 32) return Multiply<32>(sums, a_format, b_format, stage, k);
@@ -225,7 +239,7 @@ class DoubleMath : public RealMath<Params, double, kRows, kCols> {
       double a[kRows * 2][kValues], b[kCols][kValues];
       LoadBoth(
           a, b, b_format, [&] { this->a_.Load(a_format, a, stage, k + part); },
-          [&](auto format) { this->b_.Load(format, b, stage, k + part); });
+          [&](auto format) { this->b_reader(format).Load(format, b, stage, k + part); });
 #pragma unroll
       for (int n = 0; n < kValues * kRows * kCols; ++n) {
         const int v = n / (kRows * kCols), f = n % (kRows * kCols), i = f / kCols, j = f % kCols;
