@@ -12,6 +12,7 @@ import jax_splitk as sk
 from bench.examples import Example, run
 
 MILLION = 1_000_000
+OPTIONS: dict[str, dict[str, Any]] = {"r": {"mode": "r"}, "svd": {"full_matrices": False}}
 TOLERANCES = {"float32": 3e-3, "complex64": 3e-3, "float64": 1e-9}
 
 
@@ -70,8 +71,7 @@ def statistics(shrink: int) -> Iterator[Example]:
 
 def factorisations(shrink: int) -> Iterator[Example]:
     def solver(module: Any, name: str) -> Callable[..., Any]:
-        options = {"r": {"mode": "r"}, "svd": {"full_matrices": False}}.get(name, {})
-        function = functools.partial(getattr(module, "qr" if name == "r" else name), **options)
+        function = functools.partial(getattr(module, "qr" if name == "r" else name), **OPTIONS.get(name, {}))
 
         def results(*data: jax.Array) -> list[jax.Array]:
             """The smallest comes first, to be compared. Close singular values leave their vectors undecided."""

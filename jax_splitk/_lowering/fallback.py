@@ -104,6 +104,10 @@ def _gpu_reason(call: Outline) -> str | None:
     if aligned and min(m, n) == 1 and max(m, n) >= 16384 and min(sizes) > 1:
         return "XLA multiplies a vector by so large a matrix at the speed of memory"
 
+    by_rows = sorted(sizes) == [1, 2] and call.layouts[sizes.index(1)] == "k"
+    if aligned and by_rows and min(m, n) <= 8 and batch * max(m, n) * k < 64e6 and k % 256 == 0:
+        return "XLA is as fast on so few rows by 8-bit weights with K innermost"
+
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
     if call.reuse > (_most_reuse(call) if suits_xla else 160):

@@ -9,7 +9,7 @@ import functools
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 import numpy as np
@@ -113,16 +113,18 @@ def under(tool, what):
 def main():
     if cuda() is None:
         return "This needs a GPU."
-    jobs = [(tool, what) for tool in TOOLS for what in (tool, "factorise")]
-    with ThreadPoolExecutor(len(jobs) + 1) as pool:
-        planted = pool.submit(under, "memcheck", "overrun")
-        results = dict(zip(jobs, pool.map(lambda job: under(*job), jobs), strict=True))
-    for (tool, what), result in results.items():
-        verdict = "clean" if result.returncode == 0 else "FAILED"
-        print(f"{tool}, {'products' if what == tool else 'factorisations'}: {verdict}\n{result.stdout}{result.stderr}")
-    caught = "Invalid __global__ write" in planted.result().stdout
-    print(f"planted overrun: {'caught' if caught else 'MISSED'}")
-    return int(not caught or any(result.returncode for result in results.values()))
+    jobs = [("memcheck", "overrun"), *((tool, what) for tool in TOOLS for what in (tool, "factorise"))]
+    failures = 0
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        running = {pool.submit(under, *job): job for job in jobs}
+        for future in as_completed(running):
+            (tool, what), result = running[future], future.result()
+            passed = "Invalid __global__ write" in result.stdout if what == "overrun" else result.returncode == 0
+            failures += not passed
+            print(f"{tool}, {'products' if what == tool else what}: {'passed' if passed else 'FAILED'}", flush=True)
+            if not passed:
+                print(result.stdout, result.stderr, flush=True)
+    return int(failures > 0)
 
 
 if __name__ == "__main__":

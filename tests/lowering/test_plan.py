@@ -122,3 +122,18 @@ def test_a_wide_output_runs_here_only_where_the_arithmetic_keeps_up(m, n, types,
     b_shape = (n, LONG) if "trans_b" in keywords else (LONG, n)
     plan = sk.plan(spec(m, LONG, dtype=types[0]), spec(*b_shape, dtype=types[1]), device="H100", **keywords)
     assert (plan.kernel != "xla") == ours
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "ours"),
+    [
+        (4, 4096, 4096, I8, False),
+        (16, 4096, 4096, I8, True),
+        (4, 8192, 16384, I8, True),
+        (1, 20480, 5120, BF16, False),
+        (2, 20480, 5120, BF16, True),
+    ],
+)
+def test_few_rows_by_weights_with_k_innermost(m, n, k, dtype, ours):
+    plan = sk.plan(spec(m, k, dtype=BF16), spec(n, k, dtype=dtype), trans_b=True, device="H100")
+    assert (plan.kernel != "xla") == ours
