@@ -138,7 +138,7 @@ def test_it_serves_as_the_dot_of_jnp_einsum():
         (lambda x, w: sk.matmul(x.T, w), (spec(LONG, 8), spec(LONG, 16))),
         (lambda x, w: sk.matmul(x, w.mT), (spec(3, 8, LONG), spec(3, 16, LONG))),
         (lambda x, w: sk.matmul(x, w.astype(BF16)), (spec(8, LONG, dtype=BF16), spec(LONG, 16, dtype=I8))),
-        (lambda x, w: sk.gemm(x, w.T.astype(F16)), (spec(8, LONG, dtype=F16), spec(16, LONG, dtype=E4M3))),
+        (lambda x, w: sk.gemm(x, w.T.astype(F16)), (spec(12, LONG, dtype=F16), spec(16, LONG, dtype=E4M3))),
         (lambda x, w: sk.matmul(x.astype(F32), w.astype(F32)), (spec(8, LONG, dtype=F16), spec(LONG, 4, dtype=F16))),
         (lambda x, w: sk.matmul(x.astype(I32), w.astype(I32)), (spec(8, LONG, dtype=I8), spec(LONG, 4, dtype=I8))),
         (lambda x, w: sk.einsum("btd,bth->dh", x, w), (spec(4, LONG, 8), spec(4, LONG, 16))),
