@@ -87,6 +87,9 @@ class Product:
         loads: Only lowering makes a product that has any, so no other rule of the primitive meets one. Their arrays
             come last in `inputs`.
         group: If not 0, `rewrite` has put it next to products with the same number, which may share a call with it.
+        written: For an epilogue that `rewrite` has folded, the program's own steps, each with the type that it is done
+            in: "cast", the role of an operand, or "activation". The first is the cast of the sum. Outside a kernel they
+            are done as written, so that XLA, derivatives and checkpoints get the program that they had.
     """
 
     kind: Literal["gemm", "partials", "reduce"] = "gemm"
@@ -104,6 +107,7 @@ class Product:
     makings: tuple[tuple[str, Making], ...] = ()
     loads: tuple[Load, ...] = ()
     group: int = 0
+    written: tuple[tuple[str, np.dtype], ...] = ()
 
     def __str__(self) -> str:
         factors = ",".join(self.labels[role] for role in self.factors)
@@ -178,7 +182,8 @@ class Product:
         """The sum alone, or with some epilogue operands, in `dtype`."""
         inputs = tuple((role, labels) for role, labels in self.inputs if role in keeping or role not in EPILOGUE_ROLES)
         present = "".join(labels for _, labels in inputs) + SLICE
-        return self.with_result(keep(self.out, present)).replace(inputs=inputs, dtype=dtype, activation=None)
+        changes = {"inputs": inputs, "dtype": dtype, "activation": None, "written": ()}
+        return self.with_result(keep(self.out, present)).replace(**changes)
 
 
 def fresh_labels(taken: str = "") -> Iterator[str]:

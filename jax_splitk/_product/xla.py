@@ -64,7 +64,14 @@ def without_loads(product: Product, operands: Mapping[str, jax.Array]) -> tuple[
 def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[str, jax.Array]) -> jax.Array:
     """Applies the epilogue to a finished sum, whose axes are `labels`."""
     result = align(product, total, labels)
-    if product.has_epilogue:
+    for step, dtype in product.written:
+        result = convert(result, dtype)
+        if step in EPILOGUE_ROLES:
+            term = align(product, convert(operands[step], dtype), product.labels[step])
+            result = result * term if step == "alpha" else result + term
+        elif step == "activation":
+            result = ACTIVATE[product.activation](result)
+    if product.has_epilogue and not product.written:
         terms = epilogue_terms(product, operands)
         result = convert(result, epilogue_type(product.preferred))
         if "alpha" in terms:

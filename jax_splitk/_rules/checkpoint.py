@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var, set_current_trace
 from jax.interpreters import partial_eval
 
 from jax_splitk._product.labels import Product, avals_of, relabel
-from jax_splitk._rules.primitive import product_p
+from jax_splitk._rules.primitive import bind_as_written, product_p
 
 # What runs forward, what runs backward, whether the result is unknown and is recomputed, and what is kept between.
 Split = tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]
@@ -47,11 +47,14 @@ def _split(policy: Callable[..., Any], unknown: Sequence[bool], available: Seque
 
 def _bind_with_trace(trace: Any, args: Sequence[Any], avals: Sequence[Any], params: dict[str, Any], /) -> Any:
     """With `jax_remat3`, a trace carries the policy and has no public table of rules, but it can save a named value."""
+    policy, product = getattr(trace, "policy", None), params["product"]
+    if policy is not None and product.written:  # What the policy saves is the sum.
+        with set_current_trace(trace):
+            return bind_as_written(product, product.by_role(args))
     result = Primitive.bind_with_trace(product_p, trace, args, avals, params)
-    policy = getattr(trace, "policy", None)
     if policy is None:
         return result
-    verdict = _ask(policy, params["product"], avals)
+    verdict = _ask(policy, product, avals)
     if verdict is ad_checkpoint.Recompute or not verdict:
         return result
     trace.policy = jax.checkpoint_policies.save_only_these_names(_NAME)

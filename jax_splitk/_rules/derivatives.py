@@ -27,7 +27,7 @@ from jax_splitk._product.labels import (
     positions,
     relabel,
 )
-from jax_splitk._rules.primitive import bind, product_p
+from jax_splitk._rules.primitive import bind, bind_as_written, product_p
 
 Arrays = Mapping[str, jax.Array]
 
@@ -45,6 +45,9 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Prod
     if not dots or not is_inexact(product.dtype):
         result = bind(product, operands)
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    if product.written:
+        varying = {role: operands[role] for role in dots}
+        return jax.jvp(lambda varying: bind_as_written(product, operands | varying), (varying,), (dots,))
     if product.has_epilogue:
         return _jvp_with_epilogue(product, operands, dots)
     derived = product.replace(config=for_derivatives(product.config))
@@ -149,6 +152,7 @@ def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent:
         weak_type=weak if aval.dtype == product.preferred else aval.weak_type,
         sharding=explicit_sharding(aval),
         makings=tuple(entry for entry in product.makings if entry[0] != role),
+        written=(),
     )
     return bind(backward, {**known, role: cotangent})
 

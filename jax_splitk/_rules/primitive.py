@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_splitk._lowering import route
 from jax_splitk._product.dtypes import is_inexact
 from jax_splitk._product.labels import Product, fresh_labels, partitions
+from jax_splitk._product.xla import finish
 
 product_p = Primitive("jax_splitk")
 product_p.def_impl(functools.partial(xla.apply_primitive, product_p))
@@ -26,6 +27,12 @@ def bind(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
     if isinstance(result, jax.core.Tracer):
         show_to_checkify(result)
     return result
+
+
+def bind_as_written(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
+    """A product with a folded epilogue as the sum alone, and then the program's own steps."""
+    bare = product.bare(product.written[0][1])
+    return finish(product, bind(bare, operands), bare.out, operands)
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
