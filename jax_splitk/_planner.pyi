@@ -24,7 +24,21 @@ class Array:
 class Load:
     """What version 2 adds to an operand: the type it is multiplied as, and its blocks after the first."""
 
-    def __init__(self, type: str, blocks: Sequence[Array], shift: Array | None, weights: Array | None) -> None: ...
+    def __init__(
+        self,
+        type: str,
+        blocks: Sequence[Array] = ...,
+        shift: Array | None = None,
+        weights: Array | None = None,
+        scales: Array | None = None,
+        zeros: Array | None = None,
+        block: Sequence[int] | None = None,
+    ) -> None: ...
+
+class Groups:
+    """What makes a call ragged: the label of the axis that is cut, and the arrays that say where."""
+
+    def __init__(self, label: int, sizes: Array, offset: Array | None = None) -> None: ...
 
 class Call:
     """`kind` is "gemm", "partials" or "reduce". The call is checked when it is planned or launched."""
@@ -51,6 +65,7 @@ class Call:
         batch_invariant: bool = False,
         a_load: Load | None = None,
         b_load: Load | None = None,
+        groups: Groups | None = None,
     ) -> None: ...
 
 class Device:

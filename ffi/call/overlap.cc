@@ -14,9 +14,10 @@ bool Overlaps(const Array& array, const void* data, int64_t bytes) {
 
 int64_t BytesOf(const Array& array) {
   if (std::count(array.shape.begin(), array.shape.end(), 0) > 0) return 0;
-  int64_t bytes = SizeOf(array.dtype);
-  for (int64_t size : array.shape) bytes *= size;
-  return bytes;
+  int64_t elements = 1;
+  for (int64_t size : array.shape) elements *= size;
+  const int bits = BitsOf(array.dtype);
+  return bits < 8 ? CeilDiv(elements, 2) : elements * (bits / 8);
 }
 
 bool ResultOverlapsOperand(const Call& call) {

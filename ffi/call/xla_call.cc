@@ -11,7 +11,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 DType DTypeOf(ffi::DataType type) {
-#define SPLITK_MATCH(ours, bytes, numpy, xla) \
+#define SPLITK_MATCH(ours, bits, numpy, xla) \
   if (type == ffi::DataType::xla) return DType::ours;
   SPLITK_TYPES(SPLITK_MATCH)
 #undef SPLITK_MATCH
@@ -126,9 +126,9 @@ std::vector<std::string_view> Words(std::string_view text) {
 
 // A later release may give any other name a meaning, so to pass one over could give a wrong result.
 void RefuseOtherAttributes(const XlaAttrs& attrs) {
-  constexpr std::string_view kKnown[] = {"operands",  "results", "axes",      "bits",       "a_type",
-                                         "b_type",    "alpha",   "beta",      "activation", "highest",
-                                         "symmetric", "slices",  "reduction", "swizzle",    "batch_invariant"};
+  constexpr std::string_view kKnown[] = {
+      "operands", "results",   "axes",   "bits",      "a_type",  "b_type",          "alpha",   "beta",    "activation",
+      "highest",  "symmetric", "slices", "reduction", "swizzle", "batch_invariant", "a_block", "b_block", "ragged"};
   for (std::string_view name : attrs) {
     if (std::ranges::count(kKnown, name) == 0) Reject("this release does not implement the attribute ", name);
   }
@@ -142,14 +142,31 @@ std::optional<DType> TypeAttribute(const XlaAttrs& attrs, const char* name) {
   return static_cast<DType>(found - kTypeNames);
 }
 
+std::optional<std::vector<int64_t>> ListAttribute(const XlaAttrs& attrs, const char* name) {
+  if (!attrs.contains(name)) return std::nullopt;
+  const auto values = Attribute<ffi::Span<const int64_t>>(attrs, name);
+  return std::vector(values.begin(), values.end());
+}
+
 // Where the operand of this name goes.
 Array& PlaceOf(Call& call, std::string_view name) {
   LoadArrays &a = call.loads[kA], &b = call.loads[kB];
-  const std::pair<std::string_view, std::optional<Array>*> places[] = {
-      {"a", &call.arrays[kA]},         {"a_shift", &a.shift},         {"a_weights", &a.weights},
-      {"b", &call.arrays[kB]},         {"b_shift", &b.shift},         {"b_weights", &b.weights},
-      {"alpha", &call.arrays[kAlpha]}, {"beta", &call.arrays[kBeta]}, {"c", &call.arrays[kC]},
-      {"bias", &call.arrays[kBias]}};
+  const std::pair<std::string_view, std::optional<Array>*> places[] = {{"a", &call.arrays[kA]},
+                                                                       {"a_shift", &a.shift},
+                                                                       {"a_weights", &a.weights},
+                                                                       {"b", &call.arrays[kB]},
+                                                                       {"b_shift", &b.shift},
+                                                                       {"b_weights", &b.weights},
+                                                                       {"alpha", &call.arrays[kAlpha]},
+                                                                       {"beta", &call.arrays[kBeta]},
+                                                                       {"c", &call.arrays[kC]},
+                                                                       {"bias", &call.arrays[kBias]},
+                                                                       {"a_scales", &a.scales},
+                                                                       {"a_zeros", &a.zeros},
+                                                                       {"b_scales", &b.scales},
+                                                                       {"b_zeros", &b.zeros},
+                                                                       {"group_sizes", &call.groups.sizes},
+                                                                       {"group_offset", &call.groups.offset}};
   for (const auto& [known, place] : places) {
     if (name != known) continue;
     if (place->has_value()) Reject("operands has ", name, " twice");
@@ -187,6 +204,9 @@ XlaCall DecodeV2(XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   ReadOptions(attrs, /*required=*/false, call);
   call.loads[kA].type = TypeAttribute(attrs, "a_type");
   call.loads[kB].type = TypeAttribute(attrs, "b_type");
+  call.loads[kA].block = ListAttribute(attrs, "a_block");
+  call.loads[kB].block = ListAttribute(attrs, "b_block");
+  if (attrs.contains("ragged")) call.groups.label = Attribute<int64_t>(attrs, "ragged");
 
   const std::string_view results = Attribute<std::string_view>(attrs, "results");
   if (results != "out workspace") {
@@ -207,7 +227,7 @@ XlaCall DecodeV2(XlaArgs args, XlaRets rets, XlaAttrs attrs) {
     const bool complex = type == ffi::DataType::C64 || type == ffi::DataType::C128;
     array = labeller.Next(buffer, !complex ? DTypeOf(type) : type == ffi::DataType::C64 ? DType::kF32 : DType::kF64);
     if (complex) DoubleRows(names[i], array);
-    if (const int width = SizeOf(array.dtype) * (complex ? 16 : 8); bits[i] != width) {
+    if (const int width = BitsOf(array.dtype) * (complex ? 2 : 1); bits[i] != width) {
       Reject("this release does not implement packed elements: bits is ", bits[i], " for ", names[i],
              ", whose type has ", width);
     }

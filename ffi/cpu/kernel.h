@@ -1,5 +1,5 @@
 // The CPU's kernel. tile.cc includes this once for each instruction set, in a namespace that defines the vectors
-// Floats and Doubles and their MultiplyAdd, so it has no include guard and no includes.
+// Floats and Doubles and their MultiplyAdd, so it has no include guard, and includes only its own other half.
 //
 // One chain at a time, both operands are staged as floats or doubles, and blocks of sums are built in registers: an
 // element of `a` is broadcast and multiplied by vectors that run across `b`'s columns. Lanes never mix, so whatever
@@ -9,28 +9,7 @@
 constexpr int kChain = 128;
 constexpr int kCacheLine = 64;
 
-inline float FromE4M3(uint8_t bits) {
-  // Moved into an f16, whose exponent's bias is larger by 8, every value but NaN is 256 times too small.
-  const uint16_t magnitude = bits & 0x7f;
-  return 256 * FromF16((bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7));
-}
-
-template <DType kType, class Real>
-inline Real Element(const void* data, int64_t index) {
-  if constexpr (kType != DType::kF64 && std::is_same_v<Real, double>) return Element<kType, float>(data, index);
-  if constexpr (kType == DType::kI8) return static_cast<const int8_t*>(data)[index];
-  if constexpr (kType == DType::kE4M3) return FromE4M3(static_cast<const uint8_t*>(data)[index]);
-  if constexpr (kType == DType::kE5M2) return FromF16(static_cast<const uint8_t*>(data)[index] << 8);
-  return LoadAs<Real>(data, kType, index);
-}
-
-// Converts `lines` runs of `width` neighbouring elements.
-template <DType kType, class Real>
-void ConvertLines(const void* from, int64_t from_pitch, Real* __restrict to, int to_pitch, int lines, int width) {
-  for (int line = 0; line < lines; ++line) {
-    for (int i = 0; i < width; ++i) to[line * to_pitch + i] = Element<kType, Real>(from, line * from_pitch + i);
-  }
-}
+#include "ffi/cpu/reader.h"
 
 // An odd number of cache lines, so that a column spreads over all of the cache's sets.
 template <class Real>
@@ -67,9 +46,9 @@ class Stager {
     int row_stride, k_stride;
   };
 
-  Stager(const Matrix& matrix, int rows, int64_t k)
+  Stager(const Matrix& matrix, const ScaledPart& scaled, int rows, int64_t k)
       : matrix_(matrix),
-        convert_(ConverterOf(matrix.dtype)),
+        read_(matrix, scaled),
         rows_(rows),
         k_(k),
         pitch_(PitchFor<Real>(rows)),
@@ -80,17 +59,19 @@ class Stager {
   // In whichever orientation the operand has.
   Panel Stage(int64_t first, int count) {
     if (matrix_.row_stride <= 1) return StageAcross(first, count);
-    convert_(At(0, first), matrix_.row_stride, buffer(), kChainPitch, rows_, count);
+    read_.Rows(0, rows_, first, count, buffer(), kChainPitch);
     return {buffer(), kChainPitch, 1};
   }
 
   // With a row stride of 1, and whole vectors readable at every k.
   Panel StageAcross(int64_t first, int count) {
     // Narrow rows that lie end to end keep that layout: a vector then overlaps the next k.
-    if (matrix_.row_stride <= 1 && matrix_.col_stride == rows_ && rows_ <= 2 * kLineElements) {
+    if (matrix_.row_stride <= 1 && matrix_.col_stride == rows_ && rows_ <= 2 * kLineElements && !read_.scales()) {
       const bool followed = (k_ - first - count) * rows_ >= kLanes;
-      if (followed && SizeOf(matrix_.dtype) == sizeof(Real)) return {static_cast<const Real*>(At(0, first)), 1, rows_};
-      convert_(At(0, first), 0, buffer(), 0, 1, count * rows_);
+      if (followed && SizeOf(matrix_.dtype) == sizeof(Real)) {
+        return {static_cast<const Real*>(matrix_.data) + first * rows_, 1, rows_};
+      }
+      read_.Flat(first * rows_, count * rows_, buffer());
       std::fill_n(buffer() + count * rows_, kLanes, 0);
       return {buffer(), 1, rows_};
     }
@@ -98,7 +79,7 @@ class Stager {
       for (int k = 0; k < count; ++k) std::fill_n(buffer() + k * pitch_ + rows_ / kLanes * kLanes, kLanes, 0);
     }
     if (matrix_.row_stride <= 1) {
-      convert_(At(0, first), matrix_.col_stride, buffer(), pitch_, count, rows_);
+      read_.Columns(rows_, first, count, buffer(), pitch_);
     } else {
       Transpose(first, count);
     }
@@ -108,31 +89,15 @@ class Stager {
  private:
   static constexpr int kLineElements = kCacheLine / sizeof(Real);
   static constexpr int kChainPitch = PitchFor<Real>(kChain);
-  using Converter = void (*)(const void*, int64_t, Real*, int, int, int);
-
-  static Converter ConverterOf(DType type) {
-    if (type == DType::kF16) return ConvertLines<DType::kF16, Real>;
-    if (type == DType::kBF16) return ConvertLines<DType::kBF16, Real>;
-    if (type == DType::kI8) return ConvertLines<DType::kI8, Real>;
-    if (type == DType::kE4M3) return ConvertLines<DType::kE4M3, Real>;
-    if (type == DType::kE5M2) return ConvertLines<DType::kE5M2, Real>;
-    if (type == DType::kF32) return ConvertLines<DType::kF32, Real>;
-    return ConvertLines < std::is_same_v<Real, double> ? DType::kF64 : DType::kF32, Real > ;
-  }
 
   Real* buffer() const { return buffer_.get(); }
-
-  const void* At(int64_t row, int64_t k) const {
-    const int64_t index = row * matrix_.row_stride + k * matrix_.col_stride;
-    return static_cast<const char*>(matrix_.data) + index * SizeOf(matrix_.dtype);
-  }
 
   // A vector's worth of rows at a time. With both sides' strides fixed, a compiler interleaves them with shuffles.
   void Transpose(int64_t first, int count) {
     alignas(kCacheLine) Real lines[kLanes][kChain], vectors[kChain][kLanes];
     for (int row = 0; row < rows_; row += kLanes) {
       const int height = std::min(kLanes, rows_ - row);
-      convert_(At(row, first), matrix_.row_stride, lines[0], kChain, height, count);
+      read_.Rows(row, height, first, count, lines[0], kChain);
       for (int i = height; i < kLanes; ++i) std::fill_n(lines[i], count, 0);
       for (int k = 0; k < count; ++k) {
         for (int i = 0; i < kLanes; ++i) vectors[k][i] = lines[i][k];
@@ -143,7 +108,7 @@ class Stager {
   }
 
   const Matrix matrix_;
-  const Converter convert_;
+  const Reader<Real> read_;
   const int rows_;
   const int64_t k_;
   const int pitch_;
@@ -157,7 +122,7 @@ class Loader {
  public:
   using Panel = typename Stager<Real>::Panel;
 
-  Loader(const OperandLoad& load, int rows, int64_t k)
+  Loader(const OperandLoad& load, const ScaledPart& scaled, int rows, int64_t k)
       : rows_(rows),
         pitch_(PitchFor<Real>(rows + kLanes)),
         weights_(load.weights.matrix),
@@ -168,7 +133,8 @@ class Loader {
         joined_(joins_ ? kChain * pitch_ : 0),
         finished_(finishes() ? kChain * pitch_ : 0) {
     stagers_.reserve(load.blocks.size());
-    for (const LoadPart& block : load.blocks) stagers_.emplace_back(block.matrix, static_cast<int>(block.rows), k);
+    for (const LoadPart& block : load.blocks)
+      stagers_.emplace_back(block.matrix, scaled, static_cast<int>(block.rows), k);
     for (int i = 0; joins_ && i < kChain; ++i) std::fill_n(joined_.get() + i * pitch_ + rows, kLanes, 0);
     const Matrix& shift = load.shift.matrix;
     for (int i = 0; shift.present && i < rows; ++i)
@@ -214,8 +180,8 @@ class Loader {
 
   // Whether an element may be a number that the operand's type lacks.
   static bool Rounds(const OperandLoad& load) {
-    if (SizeOf(load.type) != 2) return false;
-    const auto too_fine = [&](const LoadPart& x) { return x.matrix.dtype != load.type && SizeOf(x.matrix.dtype) > 1; };
+    if (BitsOf(load.type) != 16) return false;
+    const auto too_fine = [&](const LoadPart& x) { return x.matrix.dtype != load.type && BitsOf(x.matrix.dtype) > 8; };
     return load.shift.matrix.present || load.weights.matrix.present || std::ranges::any_of(load.blocks, too_fine);
   }
 
@@ -263,7 +229,7 @@ template <class Acc>
 class Kernel {
  public:
   static void Run(const Tile& tile, Acc* sums) {
-    Loader<Real> a_loader(tile.a, tile.rows, tile.k), b_loader(tile.b, tile.cols, tile.k);
+    Loader<Real> a_loader(tile.a, tile.a_scaled, tile.rows, tile.k), b_loader(tile.b, tile.b_scaled, tile.cols, tile.k);
     const int pitch = SumsPitch(tile.cols);
     for (int64_t first = 0; first < tile.k; first += kChain) {
       const int count = static_cast<int>(std::min<int64_t>(kChain, tile.k - first));

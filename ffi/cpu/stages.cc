@@ -16,11 +16,6 @@ namespace {
 constexpr int kReduceWidth = 256;             // Sums that are carried through the slices together.
 constexpr int64_t kReduceTaskWork = 1 << 16;  // Elements read by one task.
 
-Matrix Advanced(Matrix matrix, int64_t elements) {
-  matrix.data = static_cast<char*>(matrix.data) + elements * SizeOf(matrix.dtype);
-  return matrix;
-}
-
 // A plain operand is a load with one block and nothing else.
 OperandLoad LoadOf(const Problem& p, Role role) {
   if (p.loads[role].present()) return p.loads[role];
@@ -32,7 +27,7 @@ OperandLoad LoadOf(const Problem& p, Role role) {
 // Some rows of one batch entry of an operand.
 OperandLoad PartOf(const OperandLoad& load, const Batch& batch, uint32_t entry, int64_t first, int rows) {
   const auto cut = [&](LoadPart block, int64_t begin, int64_t end) {
-    block.matrix = Advanced(block.matrix, batch.Offset(block.batch_stride, entry) + begin * block.matrix.row_stride);
+    block.matrix = block.matrix.Advanced(batch.Offset(block.batch_stride, entry) + begin * block.matrix.row_stride);
     block.rows = end - begin;
     return block;
   };
@@ -45,9 +40,16 @@ OperandLoad PartOf(const OperandLoad& load, const Batch& batch, uint32_t entry, 
   return part;
 }
 
+ScaledPart PartOf(Scaling scaling, const Batch& batch, uint32_t entry, int64_t first) {
+  for (LoadPart* table : {&scaling.scales, &scaling.zeros}) {
+    table->matrix = table->matrix.Advanced(batch.Offset(table->batch_stride, entry));
+  }
+  return {scaling, first};
+}
+
 void AdvanceAlongK(OperandLoad& load, int64_t steps) {
-  for (LoadPart& block : load.blocks) block.matrix = Advanced(block.matrix, steps * block.matrix.col_stride);
-  load.weights.matrix = Advanced(load.weights.matrix, steps * load.weights.matrix.col_stride);
+  for (LoadPart& block : load.blocks) block.matrix = block.matrix.Advanced(steps * block.matrix.col_stride);
+  load.weights.matrix = load.weights.matrix.Advanced(steps * load.weights.matrix.col_stride);
 }
 
 // A task is one slice of one tile.
@@ -74,6 +76,8 @@ class Product {
     tile.cols = static_cast<int>(std::min<int64_t>(plan_.tile_cols, p_.n - col));
     tile.a = PartOf(a_, p_.batch, index.entry, row, tile.rows);
     tile.b = PartOf(b_, p_.batch, index.entry, col, tile.cols);
+    tile.a_scaled = PartOf(p_.scaling[kA], p_.batch, index.entry, row);
+    tile.b_scaled = PartOf(p_.scaling[kB], p_.batch, index.entry, col);
     tile.variant = static_cast<CpuVariant>(plan_.variant);
     tile.diagonal = plan_.mirror && row == col;
 
@@ -98,7 +102,7 @@ class Product {
       AdvanceAlongK(tile.a, begin - at);
       AdvanceAlongK(tile.b, begin - at);
       tile.k = std::min(int64_t{runs.Next()} * kUnit, p_.k - begin);
-      at = begin;
+      tile.a_scaled.k = tile.b_scaled.k = at = begin;
       begin += tile.k;
       if (run > 0) run_sums.assign(sums.size(), 0);
       Accumulate(tile, run > 0 ? run_sums.data() : sums.data());

@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "ffi/cpu/elements.h"
 #include "ffi/layout/epilogue.h"
 
 #if defined(__x86_64__)

@@ -8,10 +8,17 @@
 
 namespace splitk::cpu {
 
+// The tables of a scaled operand start at their batch entry, and the tile's first element is (row, k) of the operand.
+struct ScaledPart {
+  Scaling scaling;
+  int64_t row = 0, k = 0;
+};
+
 // `a` is [rows, k] and `b` is [cols, k]. Each has at least one block, and none that is empty. All of their arrays start
 // at the tile's first element, in its batch entry.
 struct Tile {
   OperandLoad a, b;
+  ScaledPart a_scaled, b_scaled;
   int rows, cols;
   int64_t k;
   CpuVariant variant;

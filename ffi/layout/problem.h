@@ -1,6 +1,7 @@
 // A checked description of one call: sizes, strides and options. It says nothing of how the work is done.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -21,12 +22,23 @@ enum class Swizzle : uint8_t { kAuto = 0, kIdentity = 1, kHorizontal = 2 };
 
 enum class Kind : uint8_t { kGemm, kPartials, kReduce };
 
-// A strided matrix. Strides count elements, and are 0 along an axis that is broadcast or has size 1.
+// A strided matrix. Strides count elements, and are 0 along an axis that is broadcast or has size 1. Four-bit elements
+// lie two to a byte, low nibble first, with no padding between lines.
 struct Matrix {
   void* data = nullptr;
   int64_t row_stride = 0, col_stride = 0;
   DType dtype = DType::kF32;
   bool present = false;
+  bool odd = false;  // The first element is the high nibble of its byte. Never so in a problem as Describe gives it.
+
+  // The matrix that starts this many elements later.
+  Matrix Advanced(int64_t elements) const {
+    const int64_t bits = (elements + odd) * BitsOf(dtype);
+    Matrix later = *this;
+    later.data = static_cast<char*>(data) + bits / 8;
+    later.odd = bits % 8 != 0;
+    return later;
+  }
 
   bool operator==(const Matrix&) const = default;
 };
@@ -75,6 +87,38 @@ struct OperandLoad {
   bool operator==(const OperandLoad&) const = default;
 };
 
+// How an operand that is stored as codes is made as it is loaded, with (i, j) = (row / block_rows, k / block_k):
+//   operand[row, k] = type((codes[row, k] - zeros[i, j]) * scales[i, j])
+// The arithmetic is in the accumulator's type. The tables' strides count blocks, and `zeros` may be absent. An axis
+// that is one block has its own size as the block's.
+struct Scaling {
+  LoadPart scales, zeros;
+  int64_t block_rows = 1, block_k = 1;
+  DType type = DType::kF32;
+
+  bool present() const { return scales.matrix.present; }
+  bool operator==(const Scaling&) const = default;
+};
+
+enum class Cut : uint8_t { kNone, kM, kN, kK };
+
+// One axis is cut into consecutive groups, whose sizes are known only where the call runs. A negative size counts as 0,
+// and groups stop at the end of the axis.
+//
+// The arrays hold `held` of the groups, from number `*offset` on, and a held group that has no size is empty. They are
+// the batch's slowest axis, so entry e is group e / (entries / held). If M or N is cut, `out` has stride 0 along that
+// axis: each group gives its own rows, and all other rows are zero, whatever the epilogue. If K is cut, each group has
+// its own result, and `a` and `b` have stride 0.
+struct Ragged {
+  Cut cut = Cut::kNone;
+  int64_t count = 0, held = 1;
+  LoadPart sizes;   // int32. Its `count` columns are the groups.
+  LoadPart offset;  // One int32, or absent for 0.
+
+  bool present() const { return cut != Cut::kNone; }
+  bool operator==(const Ragged&) const = default;
+};
+
 // out = activation(alpha * sum + beta * c + bias). Every matrix here is [m, n]; alpha and beta are the matrix where
 // it is present, and the value otherwise.
 struct Epilogue {
@@ -98,13 +142,16 @@ struct Options {
 
 // For kGemm and kPartials, `a` is [m, k] and `b` is [n, k], and each has a stride of at most 1 along one of its two
 // axes. For kReduce, `a` is one [m, n] slice of the partials, `k` counts them, and there is no `b`.
-// For an operand with a load, the matrix and its batch strides are those of the first block.
+// For an operand with a load, the matrix and its batch strides are those of the first block, and for a scaled one those
+// of its codes. A call with a load is neither scaled nor ragged, and at most one operand is scaled.
 struct Problem {
   Kind kind = Kind::kGemm;
   int64_t m = 0, n = 0, k = 0;
   int64_t entries = 1;  // The product of the batch sizes.
   Matrix a, b;
-  OperandLoad loads[2];      // Of kA and kB.
+  OperandLoad loads[2];  // Of kA and kB.
+  Scaling scaling[2];
+  Ragged ragged;
   int64_t slice_stride = 0;  // In `out` for kPartials, in `a` for kReduce.
   bool highest = false;      // f32 operands keep their accuracy instead of being rounded to tf32.
   bool symmetric = false;    // `b` is `a`, with the same strides, blocks and shift. Their weights may differ.
@@ -123,9 +170,13 @@ struct Problem {
   }
 
   bool has_loads() const { return loads[kA].present() || loads[kB].present(); }
+  bool is_scaled() const { return scaling[kA].present() || scaling[kB].present(); }
 
   // What operand kA or kB is multiplied as.
-  DType type(Role role) const { return loads[role].present() ? loads[role].type : (role == kA ? a : b).dtype; }
+  DType type(Role role) const {
+    if (scaling[role].present()) return scaling[role].type;
+    return loads[role].present() ? loads[role].type : (role == kA ? a : b).dtype;
+  }
 
   DType accumulator() const {
     if (kind != Kind::kReduce) return FindTypePair(type(kA), type(kB))->accumulator;
@@ -138,6 +189,19 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
+// The size of the axis that the groups cut.
+inline int64_t CutExtent(const Problem& p) {
+  return p.ragged.cut == Cut::kM ? p.m : p.ragged.cut == Cut::kN ? p.n : p.k;
+}
+
+// A dense problem that stands for a ragged one in plans: every group has an even share of the cut axis.
+inline Problem EvenGroups(Problem p) {
+  const int64_t share = CeilDiv(CutExtent(p), std::max<int64_t>(p.ragged.count, 1));
+  (p.ragged.cut == Cut::kM ? p.m : p.ragged.cut == Cut::kN ? p.n : p.k) = share;
+  p.ragged = {};
+  return p;
+}
+
 // The same call as out^T = b * a^T. No data moves.
 inline Problem Swapped(Problem p) {
   const auto swap = [](auto& x, auto& y) {
@@ -148,6 +212,9 @@ inline Problem Swapped(Problem p) {
   swap(p.m, p.n);
   swap(p.a, p.b);
   swap(p.loads[kA], p.loads[kB]);
+  swap(p.scaling[kA], p.scaling[kB]);
+  Cut& cut = p.ragged.cut;
+  cut = cut == Cut::kM ? Cut::kN : cut == Cut::kN ? Cut::kM : cut;
   for (int axis = 0; axis < p.batch.rank; ++axis) swap(p.batch.stride[kA][axis], p.batch.stride[kB][axis]);
   Epilogue& e = p.epilogue;
   Matrix* const matrices[] = {&e.out, &e.alpha, &e.beta, &e.c, &e.bias};

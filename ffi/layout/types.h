@@ -2,6 +2,7 @@
 // all read these tables.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -15,22 +16,32 @@
 
 namespace splitk {
 
-// Our name, its size in bytes, NumPy's name, and XLA's.
+// Our name, its width in bits, NumPy's name, and XLA's. Types of the second list only hold a scaled operand's codes,
+// scales and zeros.
 // clang-format off
-#define SPLITK_TYPES(X)                     \
-  X(kF16,  2, "float16",       F16)         \
-  X(kBF16, 2, "bfloat16",      BF16)        \
-  X(kF32,  4, "float32",       F32)         \
-  X(kF64,  8, "float64",       F64)         \
-  X(kI8,   1, "int8",          S8)          \
-  X(kI32,  4, "int32",         S32)         \
-  X(kE4M3, 1, "float8_e4m3fn", F8E4M3FN)    \
-  X(kE5M2, 1, "float8_e5m2",   F8E5M2)
+#define SPLITK_PLAIN_TYPES(X)                \
+  X(kF16,  16, "float16",        F16)        \
+  X(kBF16, 16, "bfloat16",       BF16)       \
+  X(kF32,  32, "float32",        F32)        \
+  X(kF64,  64, "float64",        F64)        \
+  X(kI8,    8, "int8",           S8)         \
+  X(kI32,  32, "int32",          S32)        \
+  X(kE4M3,  8, "float8_e4m3fn",  F8E4M3FN)   \
+  X(kE5M2,  8, "float8_e5m2",    F8E5M2)
+#define SPLITK_CODE_TYPES(X)                 \
+  X(kU8,    8, "uint8",          U8)         \
+  X(kI4,    4, "int4",           S4)         \
+  X(kU4,    4, "uint4",          U4)         \
+  X(kE2M1,  4, "float4_e2m1fn",  F4E2M1FN)   \
+  X(kE8M0,  8, "float8_e8m0fnu", F8E8M0FNU)
 // clang-format on
+#define SPLITK_TYPES(X) SPLITK_PLAIN_TYPES(X) SPLITK_CODE_TYPES(X)
 
-#define SPLITK_ENUMERATOR(type, bytes, numpy, xla) type,
-#define SPLITK_NAME(type, bytes, numpy, xla) numpy,
-#define SPLITK_SIZE_DIGIT(type, bytes, numpy, xla) | uint32_t{bytes} << 4 * static_cast<int>(DType::type)
+#define SPLITK_ENUMERATOR(type, bits, numpy, xla) type,
+#define SPLITK_NAME(type, bits, numpy, xla) numpy,
+#define SPLITK_SIZE_DIGIT(type, bits, numpy, xla) | uint32_t{bits / 8} << 4 * static_cast<int>(DType::type)
+#define SPLITK_WIDTH_DIGIT(type, bits, numpy, xla) \
+  | uint64_t{std::countr_zero(bits##u)} << 4 * static_cast<int>(DType::type)
 
 enum class DType : uint8_t { SPLITK_TYPES(SPLITK_ENUMERATOR) };
 
@@ -39,14 +50,23 @@ constexpr int kTypeCount = sizeof(kTypeNames) / sizeof(kTypeNames[0]);
 
 constexpr const char* NameOf(DType type) { return kTypeNames[static_cast<int>(type)]; }
 
-// The sizes are the hexadecimal digits of one constant, which costs a kernel no load.
+SPLITK_INLINE constexpr bool IsPlain(DType type) { return type < DType::kU8; }
+
+// The widths, like the sizes, are the hexadecimal digits of one constant, which costs a kernel no load.
+SPLITK_INLINE constexpr int BitsOf(DType type) {
+  constexpr uint64_t kDigits = 0 SPLITK_TYPES(SPLITK_WIDTH_DIGIT);
+  return 1 << (kDigits >> 4 * static_cast<int>(type) & 15);
+}
+
+// In bytes, of a plain type only.
 SPLITK_INLINE constexpr int SizeOf(DType type) {
-  return (0 SPLITK_TYPES(SPLITK_SIZE_DIGIT)) >> 4 * static_cast<int>(type) & 15;
+  return (0 SPLITK_PLAIN_TYPES(SPLITK_SIZE_DIGIT)) >> 4 * static_cast<int>(type) & 15;
 }
 
 #undef SPLITK_ENUMERATOR
 #undef SPLITK_NAME
 #undef SPLITK_SIZE_DIGIT
+#undef SPLITK_WIDTH_DIGIT
 
 // What a GPU's tensor cores compute in. kByte* widen an 8-bit operand to the other's type, and kFp8 widens both to f16.
 // kTf32x3 stands in for kTf32 at highest precision. kSplitBF16 is wgmma's way to multiply bf16 rows by f32 columns.

@@ -318,6 +318,8 @@ void CheckLoads(const Problem& problem) {
 
 std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, int64_t workspace_bytes) {
   if (device.multiprocessors < 1) Reject("a GPU has at least one multiprocessor, got ", device.multiprocessors);
+  if (problem.is_scaled()) Reject("the GPU has no kernel for scaled operands");
+  if (problem.ragged.present()) Reject("the GPU has no kernel for ragged products");
   if (problem.has_loads()) CheckLoads(problem);
   std::vector<Plan> plans;
   Lister(problem, false, device, workspace_bytes, plans).ListTiles();

@@ -82,6 +82,7 @@ void AddSliced(const Problem& p, Plan plan, int64_t workspace_bytes, std::vector
 }  // namespace
 
 std::vector<Plan> CpuCandidates(const Problem& p, int64_t workspace_bytes) {
+  if (p.ragged.present()) return CpuCandidates(EvenGroups(p), workspace_bytes);
   if (p.options.reduction == Reduction::kCluster) {
     Reject("reduction=\"cluster\" needs a Hopper GPU; on a CPU use \"auto\" or \"workspace\"");
   }

@@ -30,6 +30,12 @@ Problem Anonymous(Problem p) {
     forget(load.shift.matrix);
     forget(load.weights.matrix);
   }
+  for (Scaling& scaling : p.scaling) {
+    forget(scaling.scales.matrix);
+    forget(scaling.zeros.matrix);
+  }
+  forget(p.ragged.sizes.matrix);
+  forget(p.ragged.offset.matrix);
   e.alpha_value = e.beta_value = 1;
   return p;
 }

@@ -77,11 +77,17 @@ void BindCallClasses(nb::module_& module) {
   nb::class_<LoadArrays>(module, "Load")
       .def(
           "__init__",
-          [](LoadArrays* self, const std::string& type, std::vector<Array> blocks, Optional shift, Optional weights) {
+          [](LoadArrays* self, const std::string& type, std::vector<Array> blocks, Optional shift, Optional weights,
+             Optional scales, Optional zeros, std::optional<std::vector<int64_t>> block) {
             const DType parsed = ParseType(type);
-            new (self) LoadArrays{parsed, std::move(blocks), std::move(shift), std::move(weights)};
+            new (self)
+                LoadArrays{parsed,           std::move(blocks), std::move(shift), std::move(weights), std::move(scales),
+                           std::move(zeros), std::move(block)};
           },
-          "type"_a, "blocks"_a, "shift"_a.none(), "weights"_a.none());
+          "type"_a, "blocks"_a = nb::list(), "shift"_a = nb::none(), "weights"_a = nb::none(), "scales"_a = nb::none(),
+          "zeros"_a = nb::none(), "block"_a = nb::none());
+  nb::class_<GroupArrays>(module, "Groups")
+      .def(nb::init<int64_t, Array, Optional>(), "label"_a, "sizes"_a, "offset"_a = nb::none());
 
   using OptionalLoad = std::optional<LoadArrays>;
   nb::class_<Call>(module, "Call")
@@ -90,7 +96,7 @@ void BindCallClasses(nb::module_& module) {
           [](Call* self, const std::string& kind, const Array& a, const Array& out, Optional b, Optional alpha,
              Optional beta, Optional c, Optional bias, double alpha_value, double beta_value, int64_t activation,
              bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant,
-             OptionalLoad a_load, OptionalLoad b_load) {
+             OptionalLoad a_load, OptionalLoad b_load, std::optional<GroupArrays> groups) {
             new (self) Call{Parse("kind", kind, Kind::kReduce),
                             {a, b, out, alpha, beta, c, bias},
                             alpha_value,
@@ -102,12 +108,13 @@ void BindCallClasses(nb::module_& module) {
                             highest,
                             symmetric,
                             batch_invariant,
-                            {a_load.value_or(LoadArrays{}), b_load.value_or(LoadArrays{})}};
+                            {a_load.value_or(LoadArrays{}), b_load.value_or(LoadArrays{})},
+                            groups.value_or(GroupArrays{})};
           },
           "kind"_a, nb::kw_only(), "a"_a, "out"_a, "b"_a = nb::none(), "alpha"_a = nb::none(), "beta"_a = nb::none(),
           "c"_a = nb::none(), "bias"_a = nb::none(), "alpha_value"_a = 1.0, "beta_value"_a = 1.0, "activation"_a = 0,
           "highest"_a = false, "symmetric"_a = false, "slices"_a = 0, "reduction"_a = 0, "swizzle"_a = 0,
-          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none());
+          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none(), "groups"_a = nb::none());
 }
 
 void BindPlanClasses(nb::module_& module) {

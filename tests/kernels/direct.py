@@ -34,6 +34,7 @@ TYPES = [
     for highest in (False, True)[: 1 + (math == "tf32")]
 ]
 M, N, K, SLICE, FIRST_BATCH = range(5)
+GROUP = 10
 WORKSPACE_LIMIT = 1 << 27
 
 
@@ -121,7 +122,7 @@ class Product:
         if self.symmetric:
             self.b = self.a.mT
             self.layout = "TN" if self.layout[0] == "T" else "NT"
-        self.batch = np.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2])
+        self.batch = self._batch_shape()
         self.out = self.out or accumulator_of(self.a.dtype.name, self.b.dtype.name)
         self.memory = {}
         arrays = {
@@ -134,6 +135,7 @@ class Product:
         m, n = self.a.shape[-2], self.b.shape[-1]
         shape = [*self.batch, *[self.slices] * self.partials, *((n, m) if self.trans_out else (m, n))]
         axes = [*self._batch_axes(self.batch), *[SLICE] * self.partials, *((N, M) if self.trans_out else (M, N))]
+        shape, axes = self._of_result(shape, axes)
         self.memory["out"] = Memory(self.back_end, np.zeros(shape, dtype_of(self.out)))
         if self.back_end == "cuda" and not self.poison:
             self.memory["out"].buffer = cuda().Buffer(self.memory["out"].host.nbytes)
@@ -151,14 +153,24 @@ class Product:
             reduction=REDUCTIONS[self.reduction],
             swizzle=SWIZZLES[self.swizzle],
             batch_invariant=self.batch_invariant,
+            **self._further_arguments(),
         )
+
+    def _batch_shape(self):
+        return np.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2])
+
+    def _of_result(self, shape, axes):
+        return shape, axes
+
+    def _further_arguments(self):
+        return {}
 
     def _batch_axes(self, sizes):
         return range(FIRST_BATCH + len(self.batch) - len(sizes), FIRST_BATCH + len(self.batch))
 
     def _place(self, name, array, labels, transposed):
         axes = [*self._batch_axes(array.shape[:-2]), *labels]
-        batch = [i for i, size in enumerate(array.shape[:-2]) if size > 1]
+        batch = [i for i, size in enumerate(array.shape[:-2]) if size > 1 or axes[i] == GROUP]
         outer, inner = (array.ndim - 1, array.ndim - 2) if transposed else (array.ndim - 2, array.ndim - 1)
         order = [outer, *batch, inner] if self.batch_inside and array.shape[inner] > 1 else [*batch, outer, inner]
         stored = array.transpose(*order, *(i for i in range(array.ndim) if i not in order))
@@ -202,7 +214,10 @@ class Product:
             units = -(-a.shape[-1] // 64)
             cuts = [s * units // self.slices * 64 for s in range(self.slices + 1)]
             return np.stack([a[..., i:j] @ b[..., i:j, :] for i, j in itertools.pairwise(cuts)], -3)
-        result = np.asarray(self.alpha, np.float64) * (a @ b)
+        return self._epilogue(a @ b)
+
+    def _epilogue(self, sums):
+        result = np.asarray(self.alpha, np.float64) * sums
         if self.c is not None:
             beta = np.asarray(self.beta, np.float64)
             result = result + np.where(beta == 0, 0, beta * self.c.astype(np.float64))

@@ -79,12 +79,21 @@ def adding(name, x, *axes, **changes):
 
 TWINS = {"a": (A, [K, M]), "b": (A, [K, N])}
 REFUSED = {
-    "does not implement the operand b_scales": adding("b_scales", B, K, N),
-    "does not implement the operand group_sizes": adding("group_sizes", W.astype(I32), 10),
-    "does not implement the attribute b_block": {"b_block": np.array([128, 1])},
+    "does not implement the operand b_mask": adding("b_mask", B, K, N),
+    "b_scales needs b_type": adding("b_scales", B, K, N),
+    "b_block needs b_scales": {"b_block": np.array([128, 1])},
+    "b is float32, which cannot have scales": adding("b_scales", B, K, N, b_type="float32"),
+    "K has size 3000 in b_scales, but 3000 in blocks of 128 needs 24": adding(
+        "b_scales", B, K, N, b_type="float32", b_block=np.array([1, 128])
+    ),
+    "it must be two sizes from 1": adding("b_scales", B, K, N, b_type="float32", b_block=np.array([1, 0])),
+    "group_sizes needs the attribute ragged": adding("group_sizes", W.astype(I32), 10),
+    "ragged needs group_sizes": {"ragged": K},
+    "ragged is 3; it must be 0 to 2": adding("group_sizes", W.astype(I32), 10, ragged=3),
     'does not implement the results "out out.1 workspace"': {"results": "out out.1 workspace"},
     "does not implement packed elements: bits is 4 for b": {"bits": np.array([32, 4])},
-    'b_type is "int4", which no kernel takes': {"b_type": "int4"},
+    "no kernel multiplies float32 with int4": {"b_type": "int4"},
+    'b_type is "int2", which no kernel takes': {"b_type": "int2"},
     "the attribute bits is missing": {"bits": None},
     "the attribute operands is missing or mistyped": {"operands": 0},
     "the attribute slices is missing or mistyped": {"slices": 1.0},

@@ -236,6 +236,7 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
 
 void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream) {
   if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
+  if (problem.is_scaled() || problem.ragged.present()) Reject("the GPU has no kernel for scaled or ragged products");
   if (plan.workspace_bytes > workspace.bytes) {
     Reject("the plan needs a workspace of ", plan.workspace_bytes, " bytes, got ", workspace.bytes);
   }
