@@ -88,7 +88,7 @@ MALFORMED = {
     "takes 2 operands and 2 results, not 2 and 1": {"results": (OUT,)},
     "axes has 5 labels, too few": {"axes": [M, K, K, N, M]},
     "axes has 7 labels, but the arrays have 6": {"axes": [M, K, K, N, M, N, N]},
-    "out has the label 10": {"axes": [M, K, K, N, M, 10]},
+    "out has the label 11": {"axes": [M, K, K, N, M, 11]},
     "a has K twice": {"axes": [K, K, K, N, M, N]},
     "b cannot have batch axis 4, which out lacks": {"args": (A, B[None]), "axes": [M, K, BATCH, K, N, M, N]},
     "b lacks N": {"args": (A, B[:, 0]), "axes": [M, K, K, M, N]},
