@@ -15,6 +15,7 @@ MAX_CLUSTER: int
 MAX_BATCH_AXES: int
 MAX_BLOCKS: int
 MAX_EXTENT: int
+CALL_AND_PLAN_BYTES: int  # With address_of, for tests/emulator.
 
 class Array:
     """A dense row-major array. `dtype` is NumPy's name, and `data` an address, which planning does not need."""
@@ -121,6 +122,7 @@ def plan(call: Call, device: Device, workspace_bytes: int) -> Plan:
     """The plan that a handler picks. A reduce or an empty result has none."""
 
 def candidates(call: Call, device: Device, workspace_bytes: int) -> list[Plan]: ...
+def address_of(value: Call | Plan, /) -> int: ...
 def tiles() -> list[tuple[str, str, int, int]]: ...
 
 class Geometry:

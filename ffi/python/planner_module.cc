@@ -223,6 +223,10 @@ void BindTuning(nb::module_& module) {
   nb::class_<Estimator>(module, "Estimator")
       .def(nb::init<const Call&, const Device&, std::vector<Plan>>(), "call"_a, "device"_a, "plans"_a)
       .def("__call__", &Estimator::operator(), "costs"_a);
+  // For tests/emulator, which is built without nanobind.
+  module.def("address_of", [](const Call& call) { return reinterpret_cast<uintptr_t>(&call); });
+  module.def("address_of", [](const Plan& plan) { return reinterpret_cast<uintptr_t>(&plan); });
+  module.attr("CALL_AND_PLAN_BYTES") = sizeof(Call) + sizeof(Plan);
 }
 
 void Bind(nb::module_& module) {

@@ -1,6 +1,8 @@
 """Runs a back end on NumPy arrays without XLA, with any of the planner's candidates.
 
-Every GPU array is an allocation of exactly its own size, and results and workspaces start out as NaN.
+The back ends are "cpu", "cuda", and "emulator" and "emulator_sm80", which run the CUDA kernels' source on the CPU
+(tests/emulator). Every GPU array is an allocation of exactly its own size, and results and workspaces start out as
+NaN.
 """
 
 import dataclasses
@@ -9,6 +11,7 @@ import importlib
 import itertools
 import math
 
+import emulator
 import ml_dtypes
 import numpy as np
 import pytest
@@ -52,14 +55,19 @@ def cuda():
 needs_gpu = pytest.mark.skipif(cuda() is None, reason="needs a GPU")
 GPU = pytest.param("cuda", marks=needs_gpu)
 BACK_ENDS = ["cpu", GPU]
+needs_emulator = pytest.mark.skipif(not emulator.AVAILABLE, reason="needs x86-64 Linux, g++ and make")
+EMULATED = {"emulator": emulator.H100, "emulator_sm80": emulator.A100}
+EMULATOR, EMULATOR_SM80 = EMULATORS = [
+    pytest.param(name, marks=[needs_emulator, pytest.mark.slow]) for name in EMULATED
+]
 
 
 def device_of(back_end):
-    return cuda().device(0) if back_end == "cuda" else _planner.device_named(back_end)
+    return module_of(back_end).device(0) if back_end in ("cuda", *EMULATED) else _planner.device_named(back_end)
 
 
 def module_of(back_end):
-    return cuda() if back_end == "cuda" else _cpu
+    return cuda() if back_end == "cuda" else EMULATED.get(back_end, _cpu)
 
 
 def dtype_of(name):
@@ -75,7 +83,7 @@ class Memory:
 
     def __init__(self, back_end, array):
         self.host = np.array(array, order="C")
-        self.buffer = cuda().Buffer(self.host.nbytes) if back_end == "cuda" else None
+        self.buffer = module_of(back_end).Buffer(self.host.nbytes) if back_end in ("cuda", *EMULATED) else None
         self.address = self.buffer.address if self.buffer else self.host.ctypes.data
         if self.buffer:
             self.buffer.upload(self.host.ctypes.data)
@@ -186,20 +194,24 @@ class Product:
         return _planner.Array(array.dtype.name, shape, [axes[i] for i in kept], self.memory[name].address)
 
     def candidates(self):
-        return _planner.candidates(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
+        plans = _planner.candidates(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
+        return list(filter(emulator.runs, plans)) if self.back_end in EMULATED else plans
 
     def geometry(self, plan):
         return _planner.geometry(self.call, plan)
 
     def run(self, plan=None):
+        if plan is None and self.back_end in EMULATED:
+            plan = self.candidates()[0]
         plan = plan or _planner.plan(self.call, device_of(self.back_end), WORKSPACE_LIMIT)
         size = plan.workspace_bytes
-        if self.back_end == "cuda":
-            module, workspace = cuda(), cuda().Buffer(size)
+        module = module_of(self.back_end)
+        if module is not _cpu:
+            workspace = module.Buffer(size)
             if self.poison:
                 workspace.fill(0xFF)
         else:
-            module, workspace = _cpu, Memory("cpu", np.full(size, 0xFF, np.uint8))
+            workspace = Memory("cpu", np.full(size, 0xFF, np.uint8))
         if self.poison:
             self.memory["out"].poison()
         module.launch(self.call, plan, workspace.address, size)
