@@ -9,6 +9,7 @@ from jax_splitk._gram import gram
 from jax_splitk._plan import plan
 from jax_splitk._quantize import quantize
 from jax_splitk._quantized import Quantized
+from jax_splitk._ragged import ragged_dot, ragged_dot_general
 from jax_splitk._rewrite.entries import Report, ReportEntry
 from jax_splitk._rewrite.transform import report, rewrite
 from jax_splitk._rules import (
@@ -36,6 +37,8 @@ __all__ = [
     "partials",
     "plan",
     "quantize",
+    "ragged_dot",
+    "ragged_dot_general",
     "reduce",
     "report",
     "rewrite",

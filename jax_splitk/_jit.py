@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.typing import ArrayLike
 
+from jax_splitk._codes import call_with_codes
 from jax_splitk._quantized import Quantized
 from jax_splitk._rules.experimental import register_sparse_rules
 
@@ -47,13 +48,13 @@ def call_inlined(
 def jax_splitk(function: Callable[..., jax.Array], options: Any, order: tuple[int, ...], *distinct: Any) -> jax.Array:
     """Its name is that of an eager call in a profile."""
     arrays = list(map(_as_array, distinct))
-    return function(*(arrays[index] for index in order), **dict(options))
+    operands, function = [arrays[index] for index in order], functools.partial(function, **dict(options))
+    return (
+        call_with_codes(function, *operands) if any(isinstance(x, Quantized) for x in arrays) else function(*operands)
+    )
 
 
 def _as_array(x: Any) -> Any:
-    if isinstance(x, Quantized):
-        # No kernel reads block scales. Widened here, it is a computed operand, which the fallback rule weighs.
-        return x.dequantize()
     # With jit disabled, operands arrive as they were given.
     return jnp.asarray(x) if isinstance(x, np.ndarray | np.generic | int | float | complex) else x
 

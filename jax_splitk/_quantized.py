@@ -12,11 +12,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_splitk._product import blocks
+from jax_splitk._product.axes import permuted
 from jax_splitk._product.blocks import Block, Shape
-from jax_splitk._product.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, is_float, is_integer
-from jax_splitk._product.labels import explicit_sharding
+from jax_splitk._product.dtypes import BF16, F16, F32, F64, is_float, is_integer
+from jax_splitk._product.scaling import CODE_TYPES, widen
 
-CODE_TYPES = (*map(np.dtype, (jnp.int4, jnp.uint4)), I8, np.dtype(jnp.uint8), E4M3, E5M2, np.dtype(jnp.float4_e2m1fn))
 WIDE_TYPES = (F16, BF16, F32, F64)
 _ARRAYS = jax.Array | np.ndarray | np.generic
 _LEAVES = ("values", "scales", "zeros", "order")
@@ -41,7 +41,8 @@ class _Axis:
 class Quantized:
     """A pytree that stands for `((values - zeros) * scales).astype(dtype)`, with one scale and zero for each block.
 
-    It can be either operand of `matmul`, `dot_general`, `einsum` and `gemm`. Its arrays are kept as they are given.
+    It can be either operand of `matmul`, `dot_general`, `einsum` and `gemm`, and `rhs` of the ragged products. Its
+    arrays are kept as they are given.
 
     Args:
         values: int4, uint4, int8, uint8, `float8_e4m3fn`, `float8_e5m2` or `float4_e2m1fn`.
@@ -144,6 +145,15 @@ class Quantized:
     def _leaves(self) -> tuple[Any, ...]:
         return self.values, self.scales, self.zeros, self.order
 
+    @property
+    def _tables(self) -> list[jax.Array]:
+        return [x for x in (self.scales, self.zeros) if x is not None]
+
+    def _checked_axes(self) -> tuple[_Axis, ...]:
+        _check_types(*self._leaves())
+        self._check_shapes()
+        return self._axes()
+
     def _axes(self) -> tuple[_Axis, ...]:
         if self.ndim < len(self._trailing):
             raise ValueError(
@@ -156,6 +166,16 @@ class Quantized:
         axes = self._axes()
         leaves = [None if x is None else jnp.transpose(x, tuple(permutation)) for x in self._leaves()]
         return self.tree_unflatten((self.dtype, _without_leading([axes[i] for i in permutation])), leaves)
+
+    def _squeeze(self, dimensions: Sequence[int]) -> "Quantized":
+        axes = [axis for i, axis in enumerate(self._checked_axes()) if i not in dimensions]
+        leaves = [None if x is None else jnp.squeeze(x, tuple(dimensions)) for x in self._leaves()]
+        order = leaves.pop()  # That of one column says nothing.
+        leaves.append(order if any(axis.reordered for axis in axes) else None)
+        return self.tree_unflatten((self.dtype, _without_leading(axes)), leaves)
+
+    def _as(self, dtype: np.dtype) -> "Quantized":
+        return self.tree_unflatten((dtype, self._trailing), self._leaves())
 
     def _check_shapes(self) -> None:
         axes = self._axes()
@@ -249,39 +269,12 @@ def _without_leading(axes: Sequence[_Axis]) -> tuple[_Axis, ...]:
 
 @functools.partial(jax.jit, inline=True)
 def _dequantize(w: Quantized) -> jax.Array:
-    _check_types(*w._leaves())
-    w._check_shapes()
-    sharding = explicit_sharding(jax.typeof(w.values))
-    # On an explicit mesh, JAX has no rule for a shard that cuts a block, or for the reordering.
-    result: jax.Array = (_widen if sharding is None else jax.sharding.auto_axes(_widen, out_sharding=sharding))(w)
-    return result
-
-
-def _widen(w: Quantized) -> jax.Array:
-    axes, dtype = w._axes(), _arithmetic_type(w)
-
-    def spread(x: jax.Array) -> jax.Array:
-        return blocks.spread(x.astype(dtype), tuple(axis.step for axis in axes), w.shape)
-
-    result = w.values.astype(dtype)
-    if w.zeros is not None:
-        result -= spread(w.zeros)
-    result *= spread(w.scales)
-    if w.order is not None:
-        axis = [axis.reordered for axis in axes].index(True)
-        # An index for each element: a gather of whole columns ends in a transpose, which XLA on a CPU folds into a bf16
-        # dot that it then cannot run.
-        places = jnp.broadcast_to(jnp.argsort(w.order, axis), w.shape)
-        result = jnp.take_along_axis(result, places, axis, mode="clip")
-    return result.astype(w.dtype)
-
-
-def _arithmetic_type(w: Quantized) -> np.dtype:
-    """A 16-bit type holds every code, and every difference of two integer codes, so it rounds once as f32 would."""
-    exact = w.zeros is None or (w.zeros.dtype == w.values.dtype and is_integer(w.zeros.dtype))
-    if exact and w.scales.dtype == w.dtype:
-        return w.dtype
-    return F64 if F64 in (w.dtype, *(x.dtype for x in (w.scales, w.zeros) if x is not None)) else F32
+    axes = w._checked_axes()
+    result = widen(w.values, *w._tables, block=tuple(axis.step for axis in axes), dtype=w.dtype)
+    if w.order is None:
+        return result
+    axis = [axis.reordered for axis in axes].index(True)
+    return permuted(result, jnp.argsort(w.order, axis), axis)
 
 
 def _serialize(static: tuple[np.dtype, tuple[_Axis, ...]]) -> bytes:

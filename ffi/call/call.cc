@@ -243,7 +243,7 @@ void CheckFeatures(const Call& call, const Problem& p) {
   if (!p.is_scaled() && !p.ragged.present()) return;
   const char* const what = p.ragged.present() ? "a ragged call" : "a scaled call";
   if (p.kind != Kind::kGemm) Reject(what, " must be a gemm");
-  if (call.symmetric) Reject(what, " cannot be symmetric");
+  if (call.symmetric && p.ragged.cut != Cut::kK) Reject(what, " cannot be symmetric, unless the groups cut K");
   if (p.has_loads()) Reject(what, " takes no blocks, shift, weights or conversion");
   if (p.scaling[kA].present() && p.scaling[kB].present()) Reject("only one of a and b may have scales");
   for (Role role : {kA, kB}) {

@@ -11,14 +11,17 @@ from jax import lax
 
 from jax_splitk import _planner
 from jax_splitk._config import ACTIVATIONS, REDUCTIONS, SWIZZLES
-from jax_splitk._lowering import complex_parts
-from jax_splitk._lowering.route import Call
+from jax_splitk._lowering import complex_parts, tables
+from jax_splitk._lowering.call import Call
 from jax_splitk._lowering.views import M, N, View
-from jax_splitk._product.dtypes import complex_type, is_complex, real_type
-from jax_splitk._product.labels import EPILOGUE_ROLES, Shaped, Size, keep, positions
+from jax_splitk._product.dtypes import I32, complex_type, is_complex, real_type
+from jax_splitk._product.labels import EPILOGUE_ROLES, GROUP_OFFSET, GROUP_SIZES, Shaped, Size, keep, positions
+from jax_splitk._product.ragged import as_int32
 
 TARGETS = {kind: f"jax_splitk_{kind}_v1" for kind in ("gemm", "partials", "reduce")}
 VERSION_2 = "jax_splitk_gemm_v2"
+_GROUP_ROLES = GROUP_SIZES, GROUP_OFFSET
+_ANY_SIZE = 17  # Stands for a symbolic size. It is a multiple of nothing.
 
 
 def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
@@ -39,7 +42,8 @@ def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, 
 
     arrays = {}
     for role, dtype in _operand_types(call, operands, constants).items():
-        x = _arrange(lax.convert_element_type(operands[role], dtype), product.labels[role], views[role], sizes)
+        x = as_int32(operands[role]) if role in _GROUP_ROLES else lax.convert_element_type(operands[role], dtype)
+        x = _arrange(x, product.labels[role], views[role], sizes)
         arrays[role] = complex_parts.split(x, *_doubled_axes(call, role)) if _is_split(call, role, x) else x
     arrays |= {load.weights: lax.reciprocal(arrays[load.weights]) for load in product.loads if load.divides}
     if call.symmetric:
@@ -78,27 +82,50 @@ def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Dev
         axes = list(zip(_real_shape(call, role), call.layout.views[role].axes, strict=True))
         if role in call.as_complex:
             axes.append(axes.pop(*_doubled_axes(call, role)))
-        arrays[role] = _planner.Array(real_type(dtype).name, [size for size, _ in axes], [axis for _, axis in axes])
+        arrays[role] = _planner.Array(
+            real_type(dtype).name, [_or_any(size) for size, _ in axes], [axis for _, axis in axes]
+        )
     for load in product.loads:
         blocks = [arrays.pop(role) for role in load.blocks[1:]]
         shift, weights = arrays.pop(load.shift, None), arrays.pop(load.weights, None)
         arrays[f"{load.factor}_load"] = _planner.Load(load.dtype.name, blocks, shift, weights)
-    workspace_bytes = call.workspace_bytes if product.kind == "gemm" else 0
+    if scaling := product.scaling:
+        scales, zeros = arrays.pop(scaling.scales), arrays.pop(scaling.zeros, None)
+        load_type = _scaled_type(call).name
+        arrays[f"{scaling.factor}_load"] = _planner.Load(load_type, scales=scales, zeros=zeros, block=call.block)
+    if product.ragged:
+        arrays["groups"] = _planner.Groups(call.cut, arrays.pop(GROUP_SIZES), arrays.pop(GROUP_OFFSET, None))
+    workspace_bytes = _or_any(call.workspace_bytes, 2**40) if product.kind == "gemm" else 0
     return _planner.plan(_planner.Call(product.kind, **arrays, **_options(call)), device, workspace_bytes)
+
+
+def _or_any(size: Size, otherwise: int = _ANY_SIZE) -> int:
+    return size if isinstance(size, int) else otherwise
+
+
+def _scaled_type(call: Call) -> np.dtype:
+    assert call.product.scaling
+    return call.types.factors["ab".index(call.product.scaling.factor)]
 
 
 def _version(call: Call, arrays: Mapping[str, jax.Array]) -> tuple[str, dict[str, Any]]:
     """The earliest target that can express the call, and the attributes that tell it which operand is which."""
     product = call.product
-    if not product.loads and not call.as_complex:
+    if product.is_dense and not product.loads and not call.as_complex:
         present = sum(1 << bit for bit, role in enumerate(EPILOGUE_ROLES) if role in arrays)
         return TARGETS[product.kind], {"operands": np.int64(present)}
-    return VERSION_2, {
+    attributes: dict[str, Any] = {
         "operands": " ".join(arrays),
         "results": "out workspace",
-        "bits": np.array([8 * x.itemsize for x in arrays.values()], np.int64),
+        "bits": np.array([jax.dtypes.itemsize_bits(x.dtype) for x in arrays.values()], np.int64),
         **{f"{load.factor}_type": load.dtype.name for load in product.loads},
     }
+    if product.scaling:
+        attributes[f"{product.scaling.factor}_type"] = _scaled_type(call).name
+        attributes[f"{product.scaling.factor}_block"] = np.array(call.block, np.int64)
+    if product.ragged:
+        attributes["ragged"] = np.int64(call.cut)
+    return VERSION_2, attributes
 
 
 def _doubled_axes(call: Call, role: str) -> list[int]:
@@ -139,8 +166,12 @@ def _operand_types(call: Call, operands: Mapping[str, Shaped], constants: Mappin
             types |= {role: operands[role].dtype for role in load.blocks}
             vectors = {load.shift: like_factor(sums), load.weights: sums}
             types |= {role: x for role, x in vectors.items() if role in call.product.labels}
+        elif call.product.scaling and call.product.scaling.factor == factor:
+            types[factor] = operands[factor].dtype
+            types |= {role: tables.type_of(operands[role].dtype, call.types) for role in call.product.tables}
         else:
             types[factor] = like_factor(dtype)
+    types |= {role: I32 for role in _GROUP_ROLES if role in call.product.labels}
     return types | {role: call.types.for_epilogue(operands[role].dtype) for role in epilogue}
 
 

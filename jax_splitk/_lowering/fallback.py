@@ -156,3 +156,22 @@ def _xla_writes_the_matrix(call: Outline) -> bool:
     m, n, k, size = call.m, call.n, call.k, max(call.sizes)
     is_a_dot = XLA_MAKES_COPIES and size < 8 and not call.highest and k * (m + n) >= 10**7
     return is_a_dot and (call.steps == "blocks" or (bool(call.steps) and xla_pads(call.batch, m, n, k, size)))
+
+
+def scaled_reason(platform: str, *, stored: int, uses: int, k: int) -> str | None:
+    """Why XLA should widen `stored` codes and then multiply, if each is multiplied `uses` times."""
+    if k < 128 or stored < 2**18:
+        return "the weights are small enough to widen first"
+    if uses > (128 if platform == "cuda" else 32):
+        return f"{uses} rows are limited by arithmetic, so widening first costs XLA little"
+    return None
+
+
+def ragged_reason(platform: str, sizes: tuple[int, int, int], cut: int, groups: int) -> str | None:
+    """XLA multiplies all of the cut axis for each group, which only its faster arithmetic can make up for."""
+    m, n, k = (size / groups if axis == cut else size for axis, size in enumerate(sizes))
+    if math.prod(sizes) * groups < 2**18:
+        return "it is too small for a custom call to pay"
+    if groups < 4 and (platform == "cpu" or groups == 1 or min(m, n, k) > 64):
+        return f"XLA's dense product over {groups} group{'s' * (groups != 1)} is as fast"
+    return None

@@ -4,57 +4,25 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+import jax
+from jax.core import ShapedArray
+
 from jax_splitk import _planner
 from jax_splitk._config import demands
-from jax_splitk._lowering import copies, fallback, workspace
+from jax_splitk._lowering import copies, custom_call, fallback, tables
+from jax_splitk._lowering.call import Call, Preparation
 from jax_splitk._lowering.views import ROWS, Layout, lay_out
 from jax_splitk._product.dtypes import F32, KernelTypes, NoKernel, is_complex, kernel_types, names_algorithm, real_type
 from jax_splitk._product.history import Making
 from jax_splitk._product.labels import Product, Shaped, Size, keep
 from jax_splitk._product.loads import has_work
 from jax_splitk._product.origins import Facts
+from jax_splitk._product.ragged import with_one_sum
+from jax_splitk._product.scaling import without_scaling
 
 NO_FACTS = Facts()
 PLATFORMS = ("cpu", "cuda")
 UNREDUCED = "only XLA's dot takes reduced and unreduced shardings"
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """A custom call, all but its operands. `as_complex` has the roles of the blocks that it reads as complex arrays."""
-
-    product: Product
-    types: KernelTypes
-    layout: Layout
-    symmetric: bool
-    as_complex: frozenset[str] = frozenset()
-
-    @property
-    def extents(self) -> tuple[Size, Size]:
-        """M and N as the kernels count them, in real rows."""
-        m, n = self.types.complex
-        return self.layout.m * (1 + m), self.layout.n * (1 + n)
-
-    @property
-    def empty(self) -> bool:
-        return 0 in self.layout.views["out"].shape
-
-    @property
-    def workspace_bytes(self) -> Size:
-        views, (m, n) = self.layout.views, self.extents
-        sizes = [
-            sum(math.prod(views[role].shape) for role in self.product.blocks(factor)) * dtype.itemsize * (1 + parts)
-            for factor, dtype, parts in zip("ab", self.types.factors, self.types.complex, strict=True)
-        ]
-        return workspace.workspace_bytes(
-            batch=self.layout.batch,
-            m=m,
-            n=n,
-            k=self.layout.k,
-            accumulator_bytes=self.types.accumulator.itemsize,
-            operand_bytes=sizes[0] if self.symmetric else sum(sizes),
-            config=self.product.config,
-        )
 
 
 def may_fall_back(product: Product) -> bool:
@@ -93,32 +61,80 @@ def route(
 
     The call for a complex product leaves the epilogue out.
     """
-    empty = 0 in product.shape(operands)
-    if empty and product.kind == "gemm":
+    if 0 in product.shape(operands) and product.kind == "gemm":
         return "the result is empty"
     if facts.offloaded and may_fall_back(product):
         return "it is offloaded to the host"
     try:
-        if platform is not None and platform not in PLATFORMS:
-            raise NoKernel(f"there is no back end for {platform}")
-        types = kernel_types(product, operands, platform)
-        if is_complex(product.preferred) and product.has_epilogue:
-            if product.config.batch_invariant:
-                raise NoKernel(f"no kernel has an epilogue in {product.preferred}")
-            product = product.bare(product.preferred)
-        layout = lay_out(product, product.sizes(operands))
-        symmetric = facts.same and _is_symmetric(product, types, layout)
-        call = Call(product, types, layout, symmetric, _read_as_complex(product, types, layout))
-        if not empty:
-            _check_limits(call, platform)
+        call = _describe(product, operands, platform, facts)
     except NoKernel as why:
         if may_fall_back(product):
             return str(why)
         raise refusal(product, why) from None
-    if platform and may_fall_back(product) and (reason := _fallback_reason(call, operands, platform, facts)):
-        return reason
+    if platform and may_fall_back(product):
+        reason = (
+            _fallback_reason(call, operands, platform, facts) if product.is_dense else _other_reason(call, platform)
+        )
+        if reason:
+            return reason
     # Only now, so that the fallback compares with XLA at the precision that was asked for.
-    return dataclasses.replace(call, types=dataclasses.replace(types, highest=True)) if _keeps_f32(call) else call
+    return _at_full_precision(call)
+
+
+def _describe(product: Product, operands: Mapping[str, Shaped], platform: str | None, facts: Facts) -> Call:
+    """Raises NoKernel."""
+    if platform is not None and platform not in PLATFORMS:
+        raise NoKernel(f"there is no back end for {platform}")
+    if product.ragged and product.ragged.cut in product.summed and len(product.summed) > 1:
+        return _after(with_one_sum, product, operands, platform)
+    try:
+        return _as_it_is(product, operands, platform, facts)
+    except NoKernel:
+        if product.scaling is None or may_fall_back(product):
+            raise
+        return _after(without_scaling, product, operands, platform)
+
+
+def _after(step: Preparation, product: Product, operands: Mapping[str, Shaped], platform: str | None) -> Call:
+    def prepare(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        nonlocal product
+        product, arrays = step(product, arrays)
+        return arrays
+
+    operands = jax.eval_shape(prepare, {role: ShapedArray(x.shape, x.dtype) for role, x in operands.items()})
+    call = _describe(product, operands, platform, NO_FACTS)
+    return dataclasses.replace(call, before=(step, *call.before))
+
+
+def _as_it_is(product: Product, operands: Mapping[str, Shaped], platform: str | None, facts: Facts) -> Call:
+    types = kernel_types(product, operands, platform)
+    if is_complex(product.preferred) and not product.is_dense:
+        raise NoKernel(f"no kernel has scales or groups in {product.preferred}")
+    if is_complex(product.preferred) and product.has_epilogue:
+        if product.config.batch_invariant:
+            raise NoKernel(f"no kernel has an epilogue in {product.preferred}")
+        product = product.bare(product.preferred)
+    layout = lay_out(product, operands)
+    symmetric = facts.same and _is_symmetric(product, types, layout)
+    block = tables.block_of(product, operands, types, layout)
+    call = Call(product, types, layout, symmetric, _read_as_complex(product, types, layout), block)
+    if not call.empty:
+        _check_limits(call, platform)
+        if platform == "cuda" and not product.is_dense:
+            _check_on_any_gpu(_at_full_precision(call), operands)
+    return call
+
+
+def _check_on_any_gpu(call: Call, operands: Mapping[str, Shaped]) -> None:
+    """Which scaled and ragged calls the planner takes does not depend on the model."""
+    try:
+        custom_call.native_plan(call, operands, _planner.device_named("H100"))
+    except ValueError as why:
+        raise NoKernel(why) from None
+
+
+def _at_full_precision(call: Call) -> Call:
+    return dataclasses.replace(call, types=dataclasses.replace(call.types, highest=True)) if _keeps_f32(call) else call
 
 
 def _keeps_f32(call: Call) -> bool:
@@ -135,6 +151,8 @@ def _keeps_f32(call: Call) -> bool:
 def _is_symmetric(product: Product, types: KernelTypes, layout: Layout) -> bool:
     """Whether one array, given as both factors, makes a result that is its own transpose."""
     if product.kind != "gemm" or product.config.batch_invariant or len(set(types.factors)) > 1:
+        return False
+    if product.scaling or (product.ragged and product.ragged.cut not in product.summed):
         return False
 
     def mirrored(roles: tuple[str, str]) -> bool:
@@ -161,12 +179,15 @@ def _read_as_complex(product: Product, types: KernelTypes, layout: Layout) -> fr
 
 def _check_limits(call: Call, platform: str | None) -> None:
     layout, config, (m, n) = call.layout, call.product.config, call.extents
-    tiles = layout.batch * ((m + 7) // 8) * ((n + 7) // 8)
+    batch = layout.batch * (call.product.ragged.held if call.product.ragged else 1)
+    if batch == 0:
+        raise NoKernel("there are no groups")
+    tiles = batch * ((m + 7) // 8) * ((n + 7) // 8)
     extents = {
         "M": m,
         "N": n,
         "K": layout.k,
-        "the batch": layout.batch,
+        "the batch": batch,
         "the number of 8 x 8 tiles": tiles,
     }
     for name, size in extents.items():
@@ -236,6 +257,20 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
 
     # A symbolic size is never the reason: it gets values that favour the kernels.
     return ask(1) and ask(16)
+
+
+def _other_reason(call: Call, platform: str) -> str | None:
+    """For a scaled or a ragged product. XLA writes out a widened or a masked operand, so other copies hardly count."""
+    product, layout = call.product, call.layout
+    m, n, k, batch = (x if isinstance(x, int) else None for x in (layout.m, layout.n, layout.k, layout.batch))
+    m, n, k, batch = m or 16, n or 16, 10**6 if k is None else k, batch or 1  # Never the reason, if symbolic.
+    if product.ragged:
+        return fallback.ragged_reason(platform, (m, n, k), call.cut, product.ragged.held)
+    assert product.scaling
+    weights, rows = (m, n) if product.scaling.factor == "a" else (n, m)
+    entries = math.prod(layout.views[product.scaling.factor].shape)
+    stored = entries if isinstance(entries, int) else batch * weights * k
+    return fallback.scaled_reason(platform, stored=stored, uses=batch * rows * weights * k // max(stored, 1), k=k)
 
 
 def _makings(call: Call, operands: Mapping[str, Shaped], facts: Facts) -> list[Making]:

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Hashable, Sequence
 
 from jax_splitk import _planner
-from jax_splitk._lowering.route import PLATFORMS, Call, may_fall_back, route
+from jax_splitk._lowering.call import Call
+from jax_splitk._lowering.route import PLATFORMS, may_fall_back, route
 from jax_splitk._product.loads import gpu_reads
 from jax_splitk._product.merging import Merged, Split, merge, splits_of
 from jax_splitk._product.origins import Absorbed

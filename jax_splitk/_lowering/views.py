@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from typing import Literal
 
 from jax_splitk import _planner
-from jax_splitk._product.labels import SLICE, Product, Size, drop, keep
+from jax_splitk._product.labels import SLICE, Product, Shaped, Size, drop, keep
 
 M, N, K, SLICES, FIRST_BATCH = range(5)  # The custom call's axis labels.
+GROUP = 10
 ROWS = {"a": M, "b": N}
 _REQUIRED = {"a": (M, K), "b": (N, K), "partials": (SLICES, M, N), "out": (M, N)}
 _REQUIRED |= {"a_shift": (M,), "b_shift": (N,), "a_weights": (K,), "b_weights": (K,)}
@@ -56,15 +57,17 @@ class Layout:
     m: Size
     n: Size
     k: Size
+    groups: dict[int, str]  # The product's labels in each of the call's axes.
 
 
 def nominal_size(shape: tuple[Size, ...]) -> int:
     return math.prod(size if isinstance(size, int) else _SYMBOLIC_GUESS for size in shape)
 
 
-def lay_out(product: Product, sizes: Mapping[str, Size]) -> Layout:
+def lay_out(product: Product, operands: Mapping[str, Shaped]) -> Layout:
+    sizes, group = product.sizes(operands), product.ragged.group if product.ragged else ""
     # Axes of size 1 constrain nothing, so they are left out here and come back in a reshape.
-    real = [label for label, size in sizes.items() if size != 1 or label == SLICE]
+    real = [label for label, size in sizes.items() if size != 1 or label in (SLICE, group)]
     stored = {role: keep(labels, real) for role, labels in (*product.inputs, ("out", product.out))}
     arrays = dict(stored)
     if product.kind == "reduce":
@@ -77,10 +80,10 @@ def lay_out(product: Product, sizes: Mapping[str, Size]) -> Layout:
             barred = _not_rows(product, factor)
             for role in product.blocks(factor):
                 arrays[role], groups[rows] = _fit_factor(arrays[role], barred, k, sizes)
-        groups |= {K: k} | ({SLICES: SLICE} if product.kind == "partials" else {})
+        groups |= {K: k} | ({SLICES: SLICE} if product.kind == "partials" else {}) | ({GROUP: group} if group else {})
 
     batch = _batch_groups(arrays, drop(arrays["out"], "".join(groups.values())))
-    if len(batch) > _planner.MAX_BATCH_AXES:
+    if len(batch) > _planner.MAX_BATCH_AXES - len(group):
         batch = _gather_batch(product, arrays, "".join(batch))
     groups.update(enumerate(batch, FIRST_BATCH))
 
@@ -92,12 +95,15 @@ def lay_out(product: Product, sizes: Mapping[str, Size]) -> Layout:
     for role, labels in arrays.items():
         required = _REQUIRED.get("partials" if (product.kind, role) == ("reduce", "a") else role.partition(".")[0], ())
         axes = _axes_of(labels, groups, required)
-        shape = tuple(extent(groups[axis], {**sizes, **widths.get(role, {})}) for axis in axes)
-        views[role] = View("".join(groups[axis] for axis in axes), axes, shape)
+        # A table is not repeated along the rows or K: it has larger blocks instead.
+        parts = [keep(groups[x], labels) if x <= K and role in product.tables else groups[x] for x in axes]
+        own = {x: operands[role].shape[product.labels[role].index(x)] for x in product.counted(role)}
+        shape = tuple(extent(part, sizes | own | widths.get(role, {})) for part in parts)
+        views[role] = View("".join(parts), axes, shape)
     largest = [max(product.blocks(x), key=lambda role: nominal_size(views[role].shape)) for x in product.factors]
     orders = tuple(_order(stored[role], views[role], groups) for role in largest)
     terms = extent(groups.get(K, SLICE))
-    return Layout(views, orders, extent("".join(batch)), extent(groups[M]), extent(groups[N]), terms)
+    return Layout(views, orders, extent("".join(batch)), extent(groups[M]), extent(groups[N]), terms, groups)
 
 
 def _order_of_k(product: Product, arrays: Mapping[str, str], sizes: Mapping[str, Size]) -> str:
@@ -114,6 +120,11 @@ def _not_rows(product: Product, factor: str) -> str:
     load = product.load(factor)
     if load and load.joined:
         return drop("".join(product.labels.values()), load.joined)
+    if product.ragged:
+        cut, group, _ = product.ragged
+        if cut in product.out and cut in product.labels[factor]:
+            return drop(product.labels[factor], cut)
+        return product.labels["b" if factor == "a" else "a"] + product.grouped + group
     others = [*product.roles_of("b" if factor == "a" else "a"), *([load.weights] if load else [])]
     return "".join(product.labels.get(role, "") for role in others)
 

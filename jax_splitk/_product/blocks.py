@@ -45,7 +45,7 @@ def split(x: jax.Array, block: Block) -> jax.Array:
 def spread(x: jax.Array, block: Block, shape: Shape) -> jax.Array:
     """Repeats each entry over its block. The result broadcasts to `shape`."""
     for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
-        if step not in (None, 1):
+        if step not in (None, 1) and x.shape[axis] != 1:
             before, count, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
             x = jnp.broadcast_to(jnp.expand_dims(x, axis + 1), (*before, count, step, *after))
             x = lax.slice_in_dim(x.reshape(*before, count * step, *after), 0, size, axis=axis)

@@ -126,7 +126,8 @@ def epilogue_type(preferred: np.dtype) -> np.dtype:
 
 def kernel_types(product: Product, operands: Mapping[str, Shaped], platform: str | None) -> KernelTypes:
     """Raises NoKernel. A pair of types with no kernel of its own is widened, exactly, to the cheapest that has one."""
-    dtypes = [load.dtype if (load := product.load(role)) else operands[role].dtype for role in product.factors]
+    made = {x.factor: x.dtype for x in (*product.loads, product.scaling) if x}
+    dtypes = [made.get(role, operands[role].dtype) for role in product.factors]
     if not is_complex(product.preferred):
         return _real_types(product, dtypes, operands, platform)
     if names_algorithm(product):

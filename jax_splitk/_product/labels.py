@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jax.core import ShapedArray
@@ -23,6 +23,7 @@ DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int
 
 SLICE = "s"  # The label of the slice axis: in the result of `partials`, and summed by `reduce`.
 EPILOGUE_ROLES = ("alpha", "beta", "c", "bias")
+GROUP_SIZES, GROUP_OFFSET = "group_sizes", "group_offset"
 
 
 class Shaped(Protocol):
@@ -68,14 +69,58 @@ class Load:
         return f"{self.factor}_weights"
 
 
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """A factor that is stored as codes, and stands for `((codes - zeros) * scales).astype(dtype)`.
+
+    The scales and the zeros, which may be absent, are its tables. They are operands of the product with some of the
+    factor's labels, and are the same all along the others.
+
+    Attributes:
+        factor: "a" or "b", which is also the role of the codes.
+        steps: Each label along which one entry of a table serves a block of several codes, and the block's size. The
+            last block may be short.
+    """
+
+    factor: str
+    steps: tuple[tuple[str, int], ...]
+    dtype: np.dtype
+
+    @property
+    def scales(self) -> str:
+        return f"{self.factor}_scales"
+
+    @property
+    def zeros(self) -> str:
+        return f"{self.factor}_zeros"
+
+
+class Ragged(NamedTuple):
+    """An axis that is cut into consecutive groups by the operand GROUP_SIZES.
+
+    One factor or the result holds some of the groups, from the operand GROUP_OFFSET on if there is one. The other two
+    have the cut axis, and every other label of the sizes and the offset. A row that no held group owns is zero. The
+    epilogue is at most a bias for each group, and a scaled factor is the one that holds the groups.
+
+    Attributes:
+        cut: The label of the axis.
+        group: The label of the groups, which is never among those that are summed.
+        held: How many are held. The sizes may be of more.
+    """
+
+    cut: str
+    group: str
+    held: int
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Product:
     """`activation(alpha * sum(a * b) + beta * c + bias)`, the primitive's one parameter.
 
     Attributes:
         kind: "gemm"; "partials", which keeps the slices apart; or "reduce", which has no `b`.
-        inputs: The role and labels of each operand, in the order a, b, alpha, beta, c, bias. An absent alpha or beta
-            is 1. An epilogue operand is broadcast along the labels of `out` that it lacks.
+        inputs: The role and labels of each operand, of which a and b come first. An absent alpha or beta is 1. An
+            epilogue operand is broadcast along the labels of `out` that it lacks.
         out: The labels of the result.
         summed: The labels that are summed over, slowest first.
         preferred: The type that the sum is asked for in, as `preferred_element_type` of `lax.dot_general`.
@@ -106,13 +151,15 @@ class Product:
     sharding: NamedSharding | None = None
     makings: tuple[tuple[str, Making], ...] = ()
     loads: tuple[Load, ...] = ()
+    scaling: Scaling | None = None
+    ragged: Ragged | None = None
     group: int = 0
     written: tuple[tuple[str, np.dtype], ...] = ()
 
     def __str__(self) -> str:
         factors = ",".join(self.labels[role] for role in self.factors)
-        epilogue = [f"{role}[{labels}]" for role, labels in self.inputs if role in EPILOGUE_ROLES]
-        return " ".join([self.kind, f"{factors}->{self.out}", *epilogue, *filter(None, [self.activation])])
+        others = [f"{role}[{labels}]" for role, labels in self.inputs if role not in self.factors]
+        return " ".join([self.kind, f"{factors}->{self.out}", *others, *filter(None, [self.activation])])
 
     @property
     def labels(self) -> dict[str, str]:
@@ -129,6 +176,22 @@ class Product:
     @property
     def joined(self) -> str:
         return "".join(load.joined for load in self.loads)
+
+    @property
+    def tables(self) -> list[str]:
+        """The roles of the scales and of any zeros."""
+        scaling = self.scaling
+        return [role for role in (scaling.scales, scaling.zeros) if role in self.labels] if scaling else []
+
+    @property
+    def grouped(self) -> str:
+        """The labels along which the groups' sizes or offset vary."""
+        labels = self.labels.get(GROUP_SIZES, "") + self.labels.get(GROUP_OFFSET, "")
+        return drop("".join(dict.fromkeys(labels)), self.ragged.group) if self.ragged else ""
+
+    @property
+    def is_dense(self) -> bool:
+        return self.scaling is None and self.ragged is None
 
     @property
     def twins(self) -> list[tuple[str, str]]:
@@ -159,13 +222,25 @@ class Product:
         load = self.load(factor)
         return [role for role in (*load.blocks, load.shift, load.weights) if role in self.labels] if load else [factor]
 
+    def counted(self, role: str) -> str:
+        """The labels along which an operand has a size of its own: a table counts blocks, and the sizes all groups."""
+        if self.scaling and role in self.tables:
+            return keep(self.labels[role], dict(self.scaling.steps))
+        return self.ragged.group if self.ragged and role == GROUP_SIZES else ""
+
+    def fresh_label(self) -> str:
+        return next(fresh_labels("".join(self.labels.values()) + self.out))
+
     def by_role(self, values: Iterable[T]) -> dict[str, T]:
         return dict(zip(self.labels, values, strict=True))
 
     def sizes(self, operands: Mapping[str, Shaped]) -> dict[str, Size]:
         sizes = {SLICE: self.slices} if self.kind == "partials" else {}
         for role, labels in self.inputs:
-            sizes.update(zip(labels, operands[role].shape, strict=True))
+            counted = self.counted(role)
+            sizes.update(pair for pair in zip(labels, operands[role].shape, strict=True) if pair[0] not in counted)
+        if self.ragged:
+            sizes[self.ragged.group] = self.ragged.held
         return sizes | {load.joined: sum(load.widths) for load in self.loads if load.joined}
 
     def shape(self, operands: Mapping[str, Shaped]) -> tuple[Size, ...]:
@@ -173,6 +248,10 @@ class Product:
 
     def replace(self, **changes: Any) -> "Product":
         return dataclasses.replace(self, **changes)
+
+    def with_input(self, role: str, labels: str) -> "Product":
+        """With one more operand, which comes last, or with other labels for one that it has."""
+        return self.replace(inputs=tuple((self.labels | {role: labels}).items()))
 
     def with_result(self, out: str) -> "Product":
         """The same product with the result's axes reordered, or some of them gone."""

@@ -186,6 +186,7 @@ def with_loads(direct: Absorbed, platform: str) -> Absorbed | None:
     # Only a jit shows how an operand is made, so in invariant mode that must not decide what is rounded where.
     if (
         product.kind != "gemm"
+        or not product.is_dense
         or product.config.batch_invariant
         or names_algorithm(product)
         or platform not in ("cpu", "cuda")

@@ -88,7 +88,7 @@ def splits_of(direct: Absorbed, platform: str) -> Iterator[Split]:
     product, sizes = direct.product, direct.product.sizes(direct.avals)
     if product.has_epilogue or product.sharding or names_algorithm(product) or is_complex(product.preferred):
         return
-    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
+    if not product.is_dense or not all(isinstance(size, int) and size > 0 for size in sizes.values()):
         return
     try:
         dtype, other = kernel_types(product, direct.avals, platform).factors

@@ -66,16 +66,18 @@ def absorb(
     product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray], *, offloaded: bool
 ) -> Absorbed:
     """An equal product on the earliest operands that a kernel can read."""
-    choices = _choices(product, values, avals)
+    choices = _choices(product, values, avals, product.factors)
     sources = dict(zip(choices, _choose(product, list(choices.values())), strict=True))
     # What was recorded saw more of the program than a lowering rule can.
     makings = dict(product.makings) if len(product.makings) == len(choices) else _makings(choices)
     makings |= product.makings
 
+    tables = _choices(product, values, avals, product.tables)
+    choices |= tables
     labels, values, avals = product.labels, dict(values), dict(avals)
-    sizes = product.sizes(avals)
-    for role, source in sources.items():
+    for role, source in (sources | {role: found[-1] for role, found in tables.items()}).items():
         order = labels[role]
+        sizes = dict(zip(order, avals[role].shape, strict=True))
         if keep(order, source.labels) != source.labels:
             order = drop(order, source.labels) + source.labels
         sharding = relabel(avals[role].sharding, labels[role], order)
@@ -99,17 +101,17 @@ def absorb(
 
 def with_makings(product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray]) -> Product:
     """Records in the product how its factors are made, as far as the program of `values` shows that."""
-    return product.replace(makings=tuple(_makings(_choices(product, values, avals)).items()))
+    return product.replace(makings=tuple(_makings(_choices(product, values, avals, product.factors)).items()))
 
 
 def _choices(
-    product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray]
+    product: Product, values: Mapping[str, Value], avals: Mapping[str, ShapedArray], roles: Sequence[str]
 ) -> dict[str, list[Source]]:
-    real = [label for label, size in product.sizes(avals).items() if size != 1]
-    return {
-        role: _sources(Source(values[role], keep(product.labels[role], real), avals[role].dtype))
-        for role in product.factors
-    }
+    def given(role: str) -> Source:
+        real = itertools.compress(product.labels[role], (size != 1 for size in avals[role].shape))
+        return Source(values[role], "".join(real), avals[role].dtype)
+
+    return {role: _sources(given(role)) for role in roles}
 
 
 def _makings(choices: Mapping[str, Sequence[Source]]) -> dict[str, Making]:
@@ -163,7 +165,7 @@ def _before_renaming(value: Value) -> Value:
 def _choose(product: Product, choices: list[list[Source]]) -> tuple[Source, ...]:
     """The narrowest sources that have a kernel, and are summed as the given ones would be."""
     given = tuple(sources[0] for sources in choices)
-    if product.kind == "reduce":
+    if product.kind == "reduce" or not product.is_dense:
         return given
     dtypes = {source.dtype for source in given} | {product.preferred}
     accumulator = F64 if F64 in dtypes else I32 if product.preferred == I32 and dtypes <= {I8, I32} else F32

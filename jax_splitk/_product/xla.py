@@ -1,5 +1,6 @@
 """A product, and its epilogue, in JAX's own operations: the fallback, and the parts of derivatives around the dots."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -7,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_splitk._product import ragged
+from jax_splitk._product.axes import arranged, repeated, union
 from jax_splitk._product.dtypes import F32, complex_type, epilogue_type, holds, is_complex, narrowest_holder
-from jax_splitk._product.labels import EPILOGUE_ROLES, Product, drop, keep, positions, relabel
+from jax_splitk._product.labels import EPILOGUE_ROLES, Product, drop, relabel
+from jax_splitk._product.scaling import without_scaling
 
 ACTIVATE: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
@@ -22,11 +26,18 @@ def compute(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
     shape = product.shape(operands)
     if 0 in shape:
         return jnp.zeros(shape, product.dtype, out_sharding=product.sharding)
+    if product.ragged and product.sharding:  # JAX has no rules for the masks and gathers on an explicit mesh.
+        automatic = functools.partial(compute, product.replace(sharding=None))
+        result: jax.Array = jax.sharding.auto_axes(automatic, out_sharding=product.sharding)(dict(operands))
+        return result
+    product, operands = without_scaling(product, operands)
     a, b = operands["a"], operands["b"]
     # JAX would widen mixed operands all the way to the preferred type, and lose the 16-bit tensor cores.
     common = narrowest_holder(a.dtype, b.dtype)
     if product.preferred == F32 and common is not None and holds(F32, common) and max(a.itemsize, b.itemsize) > 1:
         a, b = convert(a, common), convert(b, common)
+    if product.ragged:
+        return finish(product, *ragged.total(product, {**operands, "a": a, "b": b}), operands)
     total = lax.dot_general_p.bind(
         a,
         b,
@@ -43,14 +54,10 @@ def without_loads(product: Product, operands: Mapping[str, jax.Array]) -> tuple[
     labels, sizes, arrays = product.labels, product.sizes(operands), dict(operands)
     for load in product.loads:
         roles, first = product.roles_of(load.factor), labels[load.factor]
-        order = drop("".join(dict.fromkeys("".join(labels[role] for role in roles))), first) + first
+        order = drop(union(*(labels[role] for role in roles)), first) + first
         dtype = complex_type(load.dtype) if is_complex(arrays[load.factor].dtype) else load.dtype
-        terms = {}
-        for role in roles:
-            x, own = convert(arrays.pop(role), epilogue_type(dtype)), labels.pop(role)
-            shape = sizes | dict(zip(own, x.shape, strict=True))
-            x = lax.transpose(x, positions(own, keep(order, own)))
-            terms[role] = lax.broadcast_in_dim(x, [shape[label] for label in order], positions(order, keep(order, own)))
+        real = epilogue_type(dtype)
+        terms = {role: repeated(convert(arrays.pop(role), real), labels.pop(role), order, sizes) for role in roles}
         blocks = [terms[role] for role in load.blocks]
         x = lax.concatenate(blocks, order.index(load.joined)) if load.joined else blocks[0]
         x = x - terms[load.shift] if load.shift in terms else x
@@ -63,6 +70,7 @@ def without_loads(product: Product, operands: Mapping[str, jax.Array]) -> tuple[
 
 def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[str, jax.Array]) -> jax.Array:
     """Applies the epilogue to a finished sum, whose axes are `labels`."""
+    product, operands = ragged.with_bias_by_row(product, operands)
     result = align(product, total, labels)
     for step, dtype in product.written:
         result = convert(result, dtype)
@@ -100,8 +108,7 @@ def align(product: Product, x: jax.Array, labels: str) -> jax.Array:
     """Gives `x` the result's axes, with size 1 where it lacks one, and the result's sharding."""
     if product.sharding is not None:
         x = jax.reshard(x, relabel(product.sharding, product.out, labels))
-    x = lax.transpose(x, positions(labels, keep(product.out, labels)))
-    return lax.expand_dims(x, [axis for axis, label in enumerate(product.out) if label not in labels])
+    return arranged(x, labels, product.out)
 
 
 def broadcast(product: Product, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

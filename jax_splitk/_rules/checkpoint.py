@@ -73,7 +73,7 @@ def _bind_with_trace(trace: Any, args: Sequence[Any], avals: Sequence[Any], para
 
 
 def _ask(policy: Callable[..., Any], product: Product, avals: Sequence[Any]) -> Any:
-    if product.kind == "reduce":
+    if product.kind == "reduce" or product.ragged:
         return policy(product_p, *avals, product=product)
     return policy(
         lax.dot_general_p,

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,16 +17,19 @@ from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type, holds, is_inexact
 from jax_splitk._product.history import Making
 from jax_splitk._product.labels import (
+    GROUP_OFFSET,
+    GROUP_SIZES,
     SLICE,
     Product,
     Size,
     drop,
     explicit_sharding,
-    fresh_labels,
     keep,
     positions,
     relabel,
 )
+from jax_splitk._product.ragged import bias_as_product
+from jax_splitk._product.scaling import without_scaling
 from jax_splitk._rules.primitive import bind, bind_as_written, product_p
 
 Arrays = Mapping[str, jax.Array]
@@ -48,6 +51,13 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Prod
     if product.written:
         varying = {role: operands[role] for role in dots}
         return jax.jvp(lambda varying: bind_as_written(product, operands | varying), (varying,), (dots,))
+    if steps := _in_steps(product, dots):
+        varying, derived = (
+            {role: operands[role] for role in dots},
+            product.replace(config=for_derivatives(product.config)),
+        )
+        _, tangent = jax.jvp(lambda varying: steps(derived, operands | varying), (varying,), (dots,))
+        return bind(product, operands), tangent
     if product.has_epilogue:
         return _jvp_with_epilogue(product, operands, dots)
     derived = product.replace(config=for_derivatives(product.config))
@@ -55,6 +65,20 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Prod
         derived = derived.replace(dtype=product.preferred)  # The terms may cancel, so they are rounded after adding.
     terms = [bind(derived, {**operands, role: dot}) for role, dot in dots.items()]
     return bind(product, operands), xla.convert(functools.reduce(lax.add, terms), product.dtype)
+
+
+def _in_steps(product: Product, varying: Collection[str]) -> Callable[[Product, Arrays], jax.Array] | None:
+    """An equal function of simpler products, where the derivatives in these operands are best taken from one."""
+    if product.written:
+        return bind_as_written
+    if product.scaling and {product.scaling.factor, *product.tables}.intersection(varying):
+        return lambda product, operands: bind(*without_scaling(product, operands))
+    return _with_bias_apart if product.ragged and product.has_epilogue else None
+
+
+def _with_bias_apart(product: Product, operands: Arrays) -> jax.Array:
+    bare = product.bare(product.dtype)
+    return xla.align(product, bind(bare, operands), bare.out) + bind(*bias_as_product(product, operands))
 
 
 def _jvp_with_epilogue(product: Product, operands: Arrays, dots: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -111,6 +135,9 @@ def _transpose(cotangent: Any, *arguments: Any, product: Product) -> list[Any]:
         return [None] * len(arguments)
 
     product, cotangent = product.replace(config=for_derivatives(product.config)), _as_array(cotangent)
+    if steps := _in_steps(product, linear):
+        (found,) = jax.linear_transpose(lambda varying: steps(product, known | varying), linear)(cotangent)
+        return [found.get(role) for role in everything]
     values = xla.epilogue_terms(product, known)
     wide = xla.convert(cotangent, epilogue_type(product.preferred))
     results = {}
@@ -135,19 +162,21 @@ def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent:
     target, other = labels[role], labels["b" if role == "a" else "a"]
     # Alpha stays in the epilogue unless it varies along an axis that is now summed.
     fused = "alpha" in known and not drop(labels["alpha"], target)
-    held = keep(product.out, target + other)
+    group = product.ragged.group if product.ragged else ""
+    held = keep(product.out, target + other + group)
     if held != product.out or ("alpha" in known and not fused):
         term = xla.convert(cotangent, epilogue_type(product.preferred))
         if "alpha" in known and not fused:
             term *= xla.epilogue_terms(product, known)["alpha"]
         cotangent = _sum_to(term, product.out, held)
     inputs = {"a": labels["a"], "b": labels["b"], role: held} | ({"alpha": labels["alpha"]} if fused else {})
+    inputs |= {x: labels[x] for x in (*product.tables, GROUP_SIZES, GROUP_OFFSET) if x in labels}
     # As in JAX, the result is weak if both factors are, or if it is converted to a weak type.
     weak = all(jax.typeof(x).weak_type for x in (cotangent, known["b" if role == "a" else "a"]))
     backward = product.replace(
         inputs=tuple(inputs.items()),
         out=target,
-        summed=drop(held, target),
+        summed=drop(held, target + group),
         dtype=aval.dtype,
         weak_type=weak if aval.dtype == product.preferred else aval.weak_type,
         sharding=explicit_sharding(aval),
@@ -166,7 +195,7 @@ def _transpose_partials(
     if size == 0:
         return ad.zeros_like_aval(aval)
     starts, longest = _slice_starts(size, product.slices)
-    index = next(fresh_labels("".join(labels.values())))
+    index = product.fresh_label()
     cut = {factor: labels[factor].replace(k, index + k) for factor in product.factors}
 
     # Positions past a slice's end hold the next slice's values or zeros, and what they produce is never picked.

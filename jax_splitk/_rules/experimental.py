@@ -15,7 +15,8 @@ from jax_splitk._config import for_derivatives
 from jax_splitk._lowering import route
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import epilogue_type, is_inexact
-from jax_splitk._product.labels import Product
+from jax_splitk._product.labels import EPILOGUE_ROLES, Product
+from jax_splitk._product.scaling import without_scaling
 from jax_splitk._rules.ordered_sum import ordered_sum_p
 from jax_splitk._rules.primitive import bind, product_p
 from jax_splitk._rules.rounded import rounded_p
@@ -24,20 +25,23 @@ from jax_splitk._rules.rounded import rounded_p
 def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) -> tuple[jax.Array, Any]:
     """The sum's Taylor coefficients are a Cauchy product, added before it is rounded. `jet` does the epilogue."""
     terms = product.by_role([x, *rest] for x, rest in zip(primals, series, strict=True))
+    result, fixed = bind(product, product.by_role(primals)), product.by_role(primals)
+    if product.scaling:
+        product, terms = _widened(product, terms)
     dtype = epilogue_type(product.preferred) if is_inexact(product.dtype) else product.dtype
     bare = product.bare(dtype).replace(config=for_derivatives(product.config))
 
     def coefficient(order: int) -> jax.Array:
         if product.kind == "reduce":
             return bind(bare, {"a": terms["a"][order]})
-        products = (bind(bare, {"a": terms["a"][i], "b": terms["b"][order - i]}) for i in range(order + 1))
-        result: jax.Array = functools.reduce(operator.add, products)
-        return result
+        products = (bind(bare, fixed | {"a": terms["a"][i], "b": terms["b"][order - i]}) for i in range(order + 1))
+        total: jax.Array = functools.reduce(operator.add, products)
+        return total
 
-    epilogue = {role: x for role, x in terms.items() if role not in product.factors}
+    epilogue = {role: x for role, x in terms.items() if role in EPILOGUE_ROLES}
 
     def finish(total: jax.Array, *arrays: jax.Array) -> jax.Array:
-        operands = product.by_role(primals) | dict(zip(epilogue, arrays, strict=True))
+        operands = fixed | dict(zip(epilogue, arrays, strict=True))
         if product.activation != "relu":
             return xla.finish(product, total, bare.out, operands)
         # `jet` fails on the custom derivative of `jax.nn.relu`.
@@ -45,7 +49,20 @@ def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) 
 
     inputs = [list(map(coefficient, range(len(terms["a"])))), *epilogue.values()]
     _, coefficients = jet.jet(finish, [x[0] for x in inputs], [x[1:] for x in inputs], factorial_scaled=False)
-    return bind(product, product.by_role(primals)), coefficients
+    return result, coefficients
+
+
+def _widened(product: Product, terms: dict[str, list[Any]]) -> tuple[Product, dict[str, list[Any]]]:
+    assert product.scaling
+    factor, fixed = product.scaling.factor, {role: x[0] for role, x in terms.items()}
+    varying = {role: terms[role] for role in (factor, *product.tables) if is_inexact(fixed[role].dtype)}
+
+    def widen(*arrays: jax.Array) -> jax.Array:
+        return without_scaling(product, fixed | dict(zip(varying, arrays, strict=True)))[1][factor]
+
+    inputs = varying.values()
+    first, rest = jet.jet(widen, [x[0] for x in inputs], [x[1:] for x in inputs], factorial_scaled=False)
+    return without_scaling(product, fixed)[0], terms | {factor: [first, *rest]}
 
 
 def register_sparse_rules() -> None:

@@ -15,7 +15,8 @@ from jax.interpreters.mlir import ir
 
 from jax_splitk import _native
 from jax_splitk._lowering import custom_call
-from jax_splitk._lowering.route import Call, check_offloaded, may_fall_back, refusal, route
+from jax_splitk._lowering.call import Call
+from jax_splitk._lowering.route import check_offloaded, may_fall_back, refusal, route
 from jax_splitk._lowering.sharing import shared_calls
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
@@ -150,6 +151,8 @@ def _on_one_device(product: Product, operands: Mapping[str, jax.Array], facts: F
     call = route(product, operands, platform, facts)
     if isinstance(call, str):
         return xla.compute(*xla.without_loads(product, operands))
+    for step in call.before:
+        product, operands = step(product, operands)
     # Where vmap maps only the epilogue, one sum serves every entry. And a complex product's epilogue is XLA's.
     bare = product.bare(epilogue_type(product.preferred))
     if (bare.out != product.out and not product.config.batch_invariant) or call.product != product:

@@ -9,12 +9,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk import _native, _planner
 from jax_splitk._config import demands
-from jax_splitk._lowering import custom_call
-from jax_splitk._lowering.route import Call, check_offloaded, refusal, route
+from jax_splitk._lowering import custom_call, tables
+from jax_splitk._lowering.call import Call
+from jax_splitk._lowering.route import check_offloaded, refusal, route
 from jax_splitk._lowering.sharing import shared_calls
 from jax_splitk._product.labels import avals_of
 from jax_splitk._product.loads import with_loads
 from jax_splitk._product.origins import Absorbed, absorb
+from jax_splitk._product.scaling import without_scaling
 from jax_splitk._rules import sharding
 from jax_splitk._rules.jaxpr_values import Scope
 
@@ -24,8 +26,8 @@ class Plan:
     """How one product runs on one device. The values may change between releases.
 
     Attributes:
-        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fused_mma"`, `"fma"`, `"gemv"` or `"cpu"`,
-            or for a factorisation `"tsqr"` or `"jacobi"`. `"xla"` means fallback.
+        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fused_mma"`, `"scaled_mma"`, `"fma"`,
+            `"gemv"` or `"cpu"`, or for a factorisation `"tsqr"` or `"jacobi"`. `"xla"` means fallback.
         tile: One block's share of the output, as (M, N). `None` for XLA.
         slices: How many parts K is cut into.
         reduction: Where the parts are added, `"cluster"` or `"workspace"`. `"auto"` for XLA.
@@ -65,9 +67,11 @@ def is_offloaded(context: Any) -> bool:
 
 def best_route(direct: Absorbed, platform: str, *, explicit: bool) -> tuple[Absorbed, dict[str, Any], Call | str]:
     """The product with its loads if a kernel takes that, or else without. Also one device's types, and the route."""
-    for choice in filter(None, (with_loads(direct, platform), direct)):
-        avals = sharding.local_types(choice.product, choice.avals) if explicit else choice.avals
-        call = route(choice.product, avals, platform, choice.facts)
+    for choice in filter(None, (with_loads(direct, platform), tables.as_alpha(direct) or direct)):
+        product, avals = choice.product, choice.avals
+        if explicit:
+            product, avals = sharding.on_each_device(product, avals)
+        call = route(product, avals, platform, choice.facts)
         if not isinstance(call, str):
             break
     return choice, avals, call
@@ -121,10 +125,16 @@ def _plan_call(call: Call, avals: dict[str, Any], description: _planner.Device |
         reason = "partials has no fallback"
     elif demands(product.config):
         reason = f"Config({demands(product.config)}) asks for it"
+    elif product.ragged:
+        reason = "XLA would multiply every group by all of the ragged axis"
+    elif product.scaling:
+        reason = "XLA would write the widened weights out"
     else:
         reason = f"K = {layout.k} is long for an output of {layout.m} x {layout.n}"
     if steps := _steps_taken_in(call):
         reason += f", and the kernel takes in {steps}"
+    if without_scaling in call.before:
+        reason += ", and the weights are widened first"
     return Plan(
         kernel=native.kernel,
         tile=(native.tile_cols, native.tile_rows) if native.swap else (native.tile_rows, native.tile_cols),
@@ -142,6 +152,7 @@ def _steps_taken_in(call: Call) -> str:
         "column blocks": product.joined,
         "a shift": any(load.shift in product.labels for load in product.loads),
         "weights": any(load.weights in product.labels for load in product.loads),
+        "block scales": product.scaling,
         "a conjugate": any(load.conjugate for load in product.loads),
     }
     return ", ".join(name for name, present in steps.items() if present) or ("a cast" if product.loads else "")

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_splitk._lowering import route
 from jax_splitk._product.dtypes import is_inexact
-from jax_splitk._product.labels import Product, fresh_labels, partitions
+from jax_splitk._product.labels import GROUP_OFFSET, GROUP_SIZES, Product, partitions
 from jax_splitk._product.xla import finish
 
 product_p = Primitive("jax_splitk")
@@ -70,16 +70,28 @@ def _batch(
 ) -> tuple[jax.Array, int | None]:
     if all(dim is None for dim in dims):
         return product_p.bind(*arrays, product=product), None
-    new = next(fresh_labels("".join(product.labels.values())))
+    new, operands, mapped = product.fresh_label(), product.by_role(arrays), product.by_role(dims)
+    for role in _following(product, {role for role, dim in mapped.items() if dim is not None}):
+        operands[role], mapped[role] = lax.broadcast(operands[role], [axis.size]), 0
     inputs = tuple(
         (role, labels if dim is None else labels[:dim] + new + labels[dim:])
-        for (role, labels), dim in zip(product.inputs, dims, strict=True)
+        for (role, labels), dim in zip(product.inputs, mapped.values(), strict=True)
     )
     sharding = product.sharding
     if sharding is not None:
         spec = PartitionSpec(axis.explicit_mesh_axis, *partitions(sharding, product.out).values())
         sharding = NamedSharding(sharding.mesh, spec)
-    return bind(product.replace(inputs=inputs, out=new + product.out, sharding=sharding), product.by_role(arrays)), 0
+    return bind(product.replace(inputs=inputs, out=new + product.out, sharding=sharding), operands), 0
+
+
+def _following(product: Product, mapped: set[str]) -> set[str]:
+    """The factors that must be mapped too: codes have the labels of their tables, and what is cut of its sizes."""
+    roles = set()
+    if product.scaling and mapped & set(product.tables):
+        roles.add(product.scaling.factor)
+    if product.ragged and mapped & {GROUP_SIZES, GROUP_OFFSET}:
+        roles.update(role for role in product.factors if product.ragged.cut in product.labels[role])
+    return roles - mapped
 
 
 batching.fancy_primitive_batchers[product_p] = _batch

@@ -12,22 +12,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from jax_splitk._lowering.views import nominal_size
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, kernel_types
-from jax_splitk._product.labels import SLICE, Product, Size, keep, partitions
+from jax_splitk._product.labels import SLICE, Product, drop, keep, partitions
 from jax_splitk._product.origins import Facts
+from jax_splitk._rules.shards import Split, count
 
 Local = Callable[[Product, Mapping[str, jax.Array], Facts], jax.Array]
-Split = dict[str, tuple[str, ...]]  # The mesh axes that each label is split over.
 
 
 def mode_of(ctx: mlir.LoweringRuleContext) -> Literal["local", "explicit", "automatic", "opaque"]:
@@ -48,13 +47,10 @@ def mode_of(ctx: mlir.LoweringRuleContext) -> Literal["local", "explicit", "auto
     return "opaque" if automatic else "local"
 
 
-def local_types(product: Product, avals: Mapping[str, ShapedArray]) -> dict[str, ShapedArray]:
-    """One device's share of each operand, on an explicit mesh."""
+def on_each_device(product: Product, avals: Mapping[str, ShapedArray]) -> tuple[Product, dict[str, ShapedArray]]:
+    """One device's share of the product and of each operand, on an explicit mesh."""
     assert product.sharding is not None
-    mesh, sizes = product.sharding.mesh, product.sizes(avals)
-    split = _choose_split(product, avals, product.sharding)
-    shares = {label: size // _count(mesh, split.get(label, ())) for label, size in sizes.items()}
-    return {role: ShapedArray(tuple(map(shares.get, labels)), avals[role].dtype) for role, labels in product.inputs}
+    return _choose_split(product, avals, product.sharding).local_types(avals)
 
 
 def over_explicit_mesh(
@@ -63,14 +59,14 @@ def over_explicit_mesh(
     assert product.sharding is not None
     mesh = product.sharding.mesh
     split = _choose_split(product, avals, product.sharding)
-    specs = tuple(_spec(split, labels) for labels in product.labels.values())
+    specs = split.operand_specs
 
     def function(*arrays: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             result = jax.shard_map(
                 _per_device(local, product, facts, avals, split),
                 in_specs=specs,
-                out_specs=_spec(split, product.out),
+                out_specs=split.spec(product.out),
                 axis_names=set(mesh.explicit_axes),
                 check_vma=False,
             )(*map(jax.reshard, arrays, specs))
@@ -85,21 +81,22 @@ def over_automatic_mesh(local: Local, product: Product, facts: Facts) -> Callabl
         avals = product.by_role(arguments)
         split = _choose_split(product, avals, result.sharding)
         manual = as_manual(_per_device(local, product, facts, avals, split))
-        shardings = tuple(NamedSharding(mesh, _spec(split, labels)) for labels in product.labels.values())
-        return mesh, manual, NamedSharding(mesh, _spec(split, product.out)), shardings
+        shardings = tuple(NamedSharding(mesh, spec) for spec in split.operand_specs)
+        return mesh, manual, NamedSharding(mesh, split.spec(product.out)), shardings
 
     def names(labels: str) -> list[str]:
         return [f"axis{ord(label)}" for label in labels]
 
-    def rule(index: int, labels: str) -> str:
-        """Blocks differ in width, so each array has a name of its own for that axis."""
-        suffixes = [f"of{index}" if label in product.joined else "" for label in labels]
+    def rule(index: int, role: str) -> str:
+        """An array has a name of its own for an axis along which it has a size of its own."""
+        labels = product.labels.get(role, product.out)
+        suffixes = [f"of{index}" if label in product.joined + product.counted(role) else "" for label in labels]
         return " ".join(map(str.__add__, names(labels), suffixes))
 
     partitioned = custom_partitioning(lambda *arrays: local(product, product.by_role(arrays), facts))
     partitioned.def_partition(
         partition,
-        sharding_rule=", ".join(map(rule, itertools.count(1), product.labels.values())) + " -> " + rule(0, product.out),
+        sharding_rule=", ".join(map(rule, itertools.count(1), product.labels)) + " -> " + rule(0, "out"),
         reduction_factors=tuple(names(keep(product.labels["a"], product.summed))),  # Must be in order of appearance.
     )
 
@@ -148,63 +145,50 @@ def _choose_split(product: Product, avals: Mapping[str, Any], result: NamedShard
     # Where only a factor is split, the result must be gathered or summed afterwards, unless the factor is smaller.
     for role, entries in zip(factors, held, strict=True):
         if nominal_size(avals[role].shape) > nominal_size(product.shape(avals)):
-            wishes += [wish for wish in entries.items() if wish[0] in product.out or not product.config.batch_invariant]
+            wishes += [
+                wish for wish in entries.items() if wish[0] not in product.summed or not product.config.batch_invariant
+            ]
     # The slices of `partials` are defined on the whole of K, and blocks lie side by side on one device.
     whole = product.summed + SLICE if product.kind == "partials" else product.joined
 
-    split: Split = {}
+    split: dict[str, tuple[str, ...]] = {}
     for label, entry in wishes:
         axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         taken = {axis for others in split.values() for axis in others}
-        if axes and label not in split and label not in whole and taken.isdisjoint(axes):
+        uneven = product.ragged and label == product.ragged.group and product.ragged.held % count(result.mesh, axes)
+        if axes and label not in split and label not in whole and taken.isdisjoint(axes) and not uneven:
             split[label] = axes
-    return split
+    return Split(product, product.sizes(avals), result.mesh, split)
 
 
 def _per_device(
     local: Local, product: Product, facts: Facts, avals: Mapping[str, Any], split: Split
 ) -> Callable[..., jax.Array]:
-    product = product.replace(sharding=None)
-    if facts.same and any(_spec(split, product.labels[a]) != _spec(split, product.labels[b]) for a, b in product.twins):
+    if facts.same and any(split.spec(product.labels[a]) != split.spec(product.labels[b]) for a, b in product.twins):
         facts = dataclasses.replace(facts, same=False)
-    summed_axes = tuple(axis for label in product.summed for axis in split.get(label, ()))
-    sizes = product.sizes(avals)
     accumulator = kernel_types(product, avals, None).total
 
     def per_device(*arrays: jax.Array) -> jax.Array:
         # On an automatic mesh this is traced while XLA compiles, outside the lowering rule.
         with allowing_64_bits(accumulator, product.dtype, *(aval.dtype for aval in avals.values())):
-            return summed_across_devices(product.by_role(arrays))
+            result = summed_across_devices(*split.localised(product.by_role(arrays)))
+        # Where the groups are dealt out, each row comes from one device and is zero on the others.
+        group_axes = split.axes_of(drop(product.ragged.group, product.out) if product.ragged else "")
+        return lax.psum(result, group_axes) if group_axes else result
 
-    def summed_across_devices(operands: Mapping[str, jax.Array]) -> jax.Array:
+    def summed_across_devices(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
+        summed_axes = split.axes_of(product.summed)
         if not summed_axes:
             return local(product, operands, facts)
         bare = product.bare(accumulator).replace(preferred=accumulator)
         factors, known = {role: operands[role] for role in bare.labels}, facts
-        if bare.loads and any(sizes[label] % lax.axis_size(split[label]) for label in keep(bare.summed, split)):
+        if bare.loads and any(map(split.is_padded, bare.summed)):
             # A shift or a weight would undo the zeros of the padding.
             (bare, factors), known = xla.without_loads(bare, factors), dataclasses.replace(facts, same=False)
-        factors |= {role: _zero_padding(factors[role], bare, role, split, sizes) for role in product.factors}
+        factors |= {role: split.zero_padding(factors[role], bare.labels[role]) for role in product.factors}
         return xla.finish(product, lax.psum(local(bare, factors, known), summed_axes), bare.out, operands)
 
     return per_device
-
-
-def _zero_padding(x: jax.Array, product: Product, role: str, split: Split, sizes: Mapping[str, Size]) -> jax.Array:
-    """Where K does not divide evenly, XLA fills the last shards with anything at all."""
-    for axis, label in enumerate(product.labels[role]):
-        if label in product.summed and label in split and x.shape[axis] * lax.axis_size(split[label]) != sizes[label]:
-            index = lax.axis_index(split[label]) * x.shape[axis] + lax.broadcasted_iota(jnp.int32, x.shape, axis)
-            x = lax.select(index < sizes[label], x, lax.full_like(x, 0))
-    return x
-
-
-def _spec(split: Split, labels: str) -> PartitionSpec:
-    return PartitionSpec(*map(split.get, labels))
-
-
-def _count(mesh: Any, axes: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def _finest_mesh(devices: int) -> AbstractMesh:

@@ -112,6 +112,12 @@ def test_the_gradient_for_the_scales():
     assert_equal(gradient.scales, np.full((8, 2), 4 * 16))
 
 
+def test_a_transpose_in_the_scales():
+    x, w = ones_scaled_by(1, 3, group=16)
+    transpose = jax.linear_transpose(lambda scales: matmul(x, sk.Quantized(w.values, scales).T), w.scales)
+    assert_equal(run(transpose, np.ones((4, 8), F32)), (np.full((8, 2), 4 * 16),))
+
+
 def test_layers_under_scan_vmap_and_rewrite():
     w, dense = small((3, 6, 80), (1, 1, 32))
 
@@ -208,7 +214,6 @@ PROGRAMS = {"ours": Program(decode, DECODING), "plain": Program(decode_in_plain_
 def test_by_default_xla_multiplies():
     (entry,) = sk.report(decode, device="H100")(*DECODING)
     assert entry.plan == sk.plan(*DECODING, trans_b=True, device="H100") == sk.Plan()
-    assert "written out" in entry.reason
     assert count_calls(lowered_for("cuda", decode, *DECODING)) == 0
 
 
