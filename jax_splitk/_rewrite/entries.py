@@ -4,7 +4,11 @@ import collections
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any
 
+from jax.extend.core import JaxprEqn
+
+from jax_splitk._product.labels import avals_of
 from jax_splitk._rules.planning import Plan
 
 FACTORISATION = "factorisation"
@@ -55,6 +59,13 @@ class Report(tuple[ReportEntry, ...]):
         if others:
             table.append(f"{sum(others)} of {len(others)} other operations are batch-invariant")
         return "\n".join([*table, f"{sum(dots)} of {len(dots)} dots run on jax_splitk's kernels"])
+
+
+def signature(eqn: JaxprEqn) -> str:
+    def types(atoms: Sequence[Any]) -> list[str]:
+        return [aval.str_short(short_dtypes=True) for aval in avals_of(*atoms)]
+
+    return " -> ".join([" x ".join(types(eqn.invars[:2])), *types(eqn.outvars[:1])])
 
 
 def _named(entry: ReportEntry) -> str:

@@ -10,7 +10,7 @@ Unlike the rules of `_product/loads.py`, this one needs new equations, so it can
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +19,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_splitk._product.dtypes import allowing_64_bits, is_float
+from jax_splitk._product.dtypes import is_float
 from jax_splitk._product.labels import avals_of
 from jax_splitk._rewrite import inlining
+from jax_splitk._rewrite.dataflow import moved_axes
 
 _LEAST_ROWS = 1024  # No platform splits a shorter K.
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -138,7 +139,7 @@ def _state(atom: Any, known: Mapping[Var, _Scaled | _Other]) -> _Scaled | _Other
 def _after(eqn: JaxprEqn, inputs: Sequence[_Scaled | _Other]) -> _Scaled | _Other | None:
     """What is known of an equation's result. None if it has a scaled operand and does more than scale its rows."""
     name = eqn.primitive.name
-    if (moved := _moved_axes(eqn)) is not None:
+    if (moved := moved_axes(eqn)) is not None:
         if isinstance(first := inputs[0], _Scaled):
             return dataclasses.replace(first, axes=tuple(moved[axis] for axis in first.axes))
         varying = {new for old, new in moved.items() if old not in first.repeated}
@@ -160,31 +161,18 @@ def _after(eqn: JaxprEqn, inputs: Sequence[_Scaled | _Other]) -> _Scaled | _Othe
     return scaled[0] if linear and len(set(scaled)) == 1 and scaled[0].axes[-1] in repeated else None
 
 
-def _moved_axes(eqn: JaxprEqn) -> dict[int, int] | None:
-    """Where each axis whose size is not 1 goes, if the equation only reorders axes, and adds or drops some."""
-    if eqn.primitive is lax.transpose_p:
-        return {old: new for new, old in enumerate(eqn.params["permutation"])}
-    if eqn.primitive is lax.broadcast_in_dim_p:
-        return dict(enumerate(map(int, eqn.params["broadcast_dimensions"])))
-    if eqn.primitive is lax.squeeze_p or (eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is None):
-        shapes = [aval.shape for aval in avals_of(eqn.invars[0], *eqn.outvars)]
-        old, new = ({axis: size for axis, size in enumerate(shape) if size != 1} for shape in shapes)
-        return dict(zip(old, new, strict=True)) if list(old.values()) == list(new.values()) else None
-    return None
-
-
 def _on_one_column(eqn: JaxprEqn, column: int, scales: Mapping[Var, Var], eqns: list[JaxprEqn]) -> Any:
     """Adds what an equation with a scaled result does to the scales."""
     (aval,) = avals_of(*eqn.outvars)
     shape = tuple(1 if axis == column else size for axis, size in enumerate(aval.shape))
     if eqn.primitive is lax.dot_general_p:
-        return _emit(functools.partial(jnp.ones, shape, aval.dtype), (), eqn, eqns)
+        return inlining.emit(functools.partial(jnp.ones, shape, aval.dtype), (), eqn, eqns)
 
     def narrowed(atom: Any) -> Any:
         if isinstance(atom, Var) and atom in scales:
             return scales[atom]
         first = functools.partial(lax.slice_in_dim, start_index=0, limit_index=1, axis=column)
-        return _emit(first, (atom,), eqn, eqns) if atom.aval.ndim and atom.aval.shape[column] != 1 else atom
+        return inlining.emit(first, (atom,), eqn, eqns) if atom.aval.ndim and atom.aval.shape[column] != 1 else atom
 
     operands, result = list(map(narrowed, eqn.invars)), Var(aval.update(shape=shape))
     params = {name: shape if name in ("shape", "new_sizes") else value for name, value in eqn.params.items()}
@@ -200,12 +188,4 @@ def _weighted(state: _Scaled, scales: Var, dot: JaxprEqn, eqns: list[JaxprEqn]) 
         shape = [data.shape[state.order[-1]] if i == state.axes[-1] else size for i, size in enumerate(scales.shape)]
         return lax.mul(lax.broadcast_in_dim(lax.transpose(data, order), shape, places), scales)
 
-    return _emit(function, (state.data, scales), dot, eqns)
-
-
-def _emit(function: Callable[..., jax.Array], atoms: Sequence[Any], at: JaxprEqn, eqns: list[JaxprEqn]) -> Any:
-    """Adds the equations of a function, in the context of another."""
-    with at.ctx.manager, allowing_64_bits(*(aval.dtype for aval in avals_of(*at.outvars, *atoms))):
-        jaxpr = jax.make_jaxpr(function)(*avals_of(*atoms)).jaxpr
-    (result,) = inlining.inline(jaxpr, atoms, eqns)
-    return result
+    return inlining.emit(function, (state.data, scales), dot, eqns)

@@ -1,11 +1,15 @@
-"""Flattens a jaxpr's calls of `jit`, for a rule that has to change equations on both sides of one."""
+"""Writes new equations, and flattens calls of `jit` for a rule that has to change equations on both sides of one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.sharding import Sharding
 
+from jax_splitk._product.dtypes import allowing_64_bits
+from jax_splitk._product.labels import avals_of
 from jax_splitk._rules.jaxpr_values import open_jaxpr
 
 
@@ -17,13 +21,31 @@ def inline(jaxpr: Jaxpr, arguments: Sequence[Any], eqns: list[JaxprEqn]) -> list
         return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        if body := _body_of(eqn):
+        if body := body_of(eqn):
             results = inline(body, read(eqn.invars), eqns)
         else:
             results = [Var(var.aval) for var in eqn.outvars]
             eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results))
         names.update(zip(eqn.outvars, results, strict=True))
     return read(jaxpr.outvars)
+
+
+def emit(function: Callable[..., jax.Array], atoms: Sequence[Any], at: JaxprEqn, eqns: list[JaxprEqn]) -> Any:
+    """Adds the equations of a function, in the context of another."""
+    with at.ctx.manager, allowing_64_bits(*(aval.dtype for aval in avals_of(*at.outvars, *atoms))):
+        jaxpr = jax.make_jaxpr(function)(*avals_of(*atoms)).jaxpr
+    (result,) = inline(jaxpr, atoms, eqns)
+    return result
+
+
+def reshape(atom: Any, shape: Sequence[Any], at: JaxprEqn, eqns: list[JaxprEqn]) -> Any:
+    if atom.aval.shape == tuple(shape):
+        return atom
+    traced = emit(lambda x: lax.reshape(x, shape), [atom], at, eqns).aval
+    # It is traced outside any `shard_map`, where JAX forgets along which mesh axes an array varies.
+    result = Var(atom.aval.update(shape=traced.shape, sharding=traced.sharding))
+    eqns[-1] = eqns[-1].replace(outvars=[result])
+    return result
 
 
 def live(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
@@ -36,7 +58,7 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
     return kept[::-1]
 
 
-def _body_of(eqn: JaxprEqn) -> Jaxpr | None:
+def body_of(eqn: JaxprEqn) -> Jaxpr | None:
     """Of a `jit` that says nothing of where or how its arrays are kept."""
     if eqn.primitive.name != "jit":
         return None

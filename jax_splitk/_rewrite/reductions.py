@@ -75,7 +75,7 @@ def unpromised(why: str) -> Plan:
 
 
 def move(eqn: JaxprEqn) -> Move:
-    return Move(eqn.replace(primitive=ordered_sum_p, params={**eqn.params, "out_sharding": None}), ())
+    return Move(eqn.replace(primitive=ordered_sum_p, params={**eqn.params, "out_sharding": None}))
 
 
 def plan(eqn: JaxprEqn, device: jax.Device | str | None) -> Plan:

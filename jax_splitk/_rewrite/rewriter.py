@@ -1,8 +1,8 @@
 """Walks a jaxpr and the functions inside it, and decides each product: it moves, it stays with XLA, or it is refused.
 
-`rewrite` and `report` are this one walk, so they cannot disagree. Equations are swapped one for one, with the same
-types, so nothing is traced again and no other primitive needs a rule. `groups` then changes their order, and only
-`hessians` writes new ones.
+`rewrite` and `report` are this one walk, so they cannot disagree. A product takes the place of a dot and of some of
+its neighbours, with the same types, so nothing is traced again and no other primitive needs a rule. `groups` then
+changes the order of the equations.
 """
 
 import dataclasses
@@ -21,8 +21,8 @@ from jax_splitk._config import Config, demands
 from jax_splitk._linalg.primitive import factor_p, plan_factorisation
 from jax_splitk._lowering import route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._rewrite import foreign, groups, hessians, reductions, rounding, substitute
-from jax_splitk._rewrite.entries import FACTORISATION, ReportEntry
+from jax_splitk._rewrite import epilogues, foreign, groups, hessians, reductions, rounding, substitute
+from jax_splitk._rewrite.entries import FACTORISATION, ReportEntry, signature
 from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
 from jax_splitk._rewrite.late_rules import LATE_RULES
 from jax_splitk._rewrite.makings import record_makings
@@ -136,23 +136,27 @@ class Rewriter:
         if not (outer.barrier or self._strict or self._where):
             jaxpr = hessians.as_weighted_grams(jaxpr)
         moves = {} if outer.barrier else substitute.moves_in(jaxpr, self._config)
+        if not (outer.barrier or self._config.batch_invariant):
+            moves = epilogues.fold(jaxpr, moves)
         if self._plans:  # A plan depends on the product's neighbours, as they will be once they have moved too.
-            moved = jaxpr.replace(eqns=substitute.apply(jaxpr.eqns, moves))
+            moved = jaxpr.replace(eqns=substitute.apply(jaxpr, jaxpr.eqns, moves))
             scope = Scope(moved, outer.scope, outer.call)
             outer = dataclasses.replace(outer, scope=scope, call=None, listed={})
             outer = dataclasses.replace(outer, shared=self._shared_plans(moved, outer))
 
         eqns = []
         for eqn in jaxpr.eqns:
-            if eqn.primitive is not lax.dot_general_p:
+            if eqn.primitive is lax.dot_general_p:
+                if not self._may_move(eqn, moves.get(eqn), _within(outer, eqn)):
+                    moves.pop(eqn, None)
+            elif eqn.primitive is product_p:
+                self._list_call(moves[eqn].eqn if eqn in moves else eqn, _within(outer, eqn))
+            else:
                 if self._orders(eqn, outer):
                     moves[eqn] = reductions.move(eqn)
-                eqns.append(self._other(eqn, outer))
-                continue
+                eqn = self._other(eqn, outer)
             eqns.append(eqn)
-            if not self._may_move(eqn, moves.get(eqn), _within(outer, eqn)):
-                moves.pop(eqn, None)
-        eqns = substitute.apply(eqns, moves)
+        eqns = substitute.apply(jaxpr, eqns, moves)
         if self._config.batch_invariant and not outer.barrier:
             eqns = rounding.apply(eqns)
         elif not outer.barrier:
@@ -192,6 +196,11 @@ class Rewriter:
                 raise _located(str(error), dot, place) from None
         return True
 
+    def _list_call(self, eqn: JaxprEqn, place: _Place) -> None:
+        """For a direct call to this library, which `where` is not asked about."""
+        if self._entries is not None and eqn.params["product"].kind != "reduce":
+            self._list(eqn, place, self._plan(eqn, place))
+
     def _orders(self, eqn: JaxprEqn, outer: _Place) -> bool:
         """Whether it is a sum that is to get a fixed order. What cannot get one is listed, and never refused."""
         if not (self._config.batch_invariant or eqn.primitive is ordered_sum_p) or not reductions.may_vary(eqn):
@@ -216,10 +225,6 @@ class Rewriter:
         name, place = eqn.primitive.name, _within(outer, eqn)
         if name in _OTHER_PRODUCTS:
             self._leave(eqn, place, f"no kernel computes {name}")
-            return eqn
-        if eqn.primitive is product_p:
-            if self._entries is not None and eqn.params["product"].kind != "reduce":
-                self._list(eqn, place, self._plan(eqn, place))
             return eqn
         if "_prim" in eqn.params:
             return self._hijax(eqn, place)
@@ -313,11 +318,13 @@ class Rewriter:
             return reductions.plan(eqn, self._device)
         assert place.scope is not None
         try:
-            return place.shared.get(eqn.outvars[0]) or plan_equation(eqn, place.scope, self._device)
+            plan = place.shared.get(eqn.outvars[0]) or plan_equation(eqn, place.scope, self._device)
         except ValueError as refusal:
             if route.may_fall_back(eqn.params["product"]):
                 raise
             return Plan(reason=str(refusal))
+        steps = plan.kernel != "xla" and epilogues.in_words(eqn.params["product"])
+        return dataclasses.replace(plan, reason=f"{plan.reason}, and its epilogue has {steps}") if steps else plan
 
 
 @functools.lru_cache(maxsize=256)
@@ -348,18 +355,11 @@ def _within(outer: _Place, eqn: JaxprEqn) -> _Place:
 
 def _located(message: str, eqn: JaxprEqn, place: _Place) -> ValueError:
     source = "" if place.source == _UNKNOWN else f", at {place.source}"
-    return ValueError(f"{message}. The product is {_signature(eqn)}{source}")
+    return ValueError(f"{message}. The product is {signature(eqn)}{source}")
 
 
 def _entry(eqn: JaxprEqn, place: _Place, plan: Plan) -> ReportEntry:
-    return ReportEntry(place.source, _signature(eqn), plan, place.operation)
-
-
-def _signature(eqn: JaxprEqn) -> str:
-    def types(atoms: Sequence[Any]) -> list[str]:
-        return [aval.str_short(short_dtypes=True) for aval in avals_of(*atoms)]
-
-    return " -> ".join([" x ".join(types(eqn.invars[:2])), *types(eqn.outvars[:1])])
+    return ReportEntry(place.source, signature(eqn), plan, place.operation)
 
 
 def _has_known_sizes(eqn: JaxprEqn) -> bool:

@@ -1,8 +1,7 @@
 """Turns the `dot_general` equations of one jaxpr into the primitive's, with the same types."""
 
-import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._config import Config
 from jax_splitk._product.dtypes import BF16, F16, F32
-from jax_splitk._product.labels import Product, avals_of, drop, explicit_sharding, fresh_labels
+from jax_splitk._product.equations import product_of_dot
+from jax_splitk._product.labels import Product, avals_of
+from jax_splitk._rewrite.dataflow import Graph, variables
 from jax_splitk._rules.primitive import product_p, show_to_checkify
 
 
@@ -21,34 +22,44 @@ class Move:
 
     Attributes:
         eqn: The primitive's equation.
-        folded: The later equations that it takes over: transposes and roundings of the result, each of which would be
-            one more kernel after a custom call.
+        folded: The later equations that it takes over, which would be one more kernel after a custom call.
+        before: New equations that reshape its operands.
     """
 
     eqn: JaxprEqn
-    folded: tuple[JaxprEqn, ...]
+    folded: tuple[JaxprEqn, ...] = ()
+    before: tuple[JaxprEqn, ...] = ()
 
 
 def moves_in(jaxpr: Jaxpr, config: Config) -> dict[JaxprEqn, Move]:
-    """For each of the jaxpr's own dots that the primitive can stand for."""
-    users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)  # None stands for the jaxpr's results.
-    for user, atoms in [*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)]:
-        for atom in atoms:
-            if isinstance(atom, Var):
-                users[atom].append(user)
+    """For each of the jaxpr's own dots that the primitive can stand for, with its result's transposes and roundings."""
+    graph = Graph(jaxpr.eqns, jaxpr.outvars)
     dots = (eqn for eqn in jaxpr.eqns if eqn.primitive is lax.dot_general_p)
-    return {dot: _move(dot, config, users) for dot in dots if not is_unreduced(*avals_of(*dot.invars, *dot.outvars))}
+    return {dot: _move(dot, config, graph) for dot in dots if not is_unreduced(*avals_of(*dot.invars, *dot.outvars))}
 
 
-def apply(eqns: Iterable[JaxprEqn], moves: Mapping[JaxprEqn, Move]) -> list[JaxprEqn]:
-    folded = {eqn for move in moves.values() for eqn in move.folded}
+def apply(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], moves: Mapping[JaxprEqn, Move]) -> list[JaxprEqn]:
+    """`eqns` stand for those of `jaxpr`. A move goes where its result was made, and so after all of its operands."""
+    by_result = {move.eqn.outvars[0]: move for move in moves.values()}
+    gone = {eqn.outvars[0] for first, move in moves.items() for eqn in (first, *move.folded)}
     result = []
     for eqn in eqns:
-        if eqn in moves:
-            result += [moves[eqn].eqn, *_for_checkify(moves[eqn].eqn)]
-        elif eqn not in folded:
+        if gone.isdisjoint(eqn.outvars):
             result.append(eqn)
-    return result
+        elif move := by_result.get(eqn.outvars[0]):
+            result += [*move.before, move.eqn, *_for_checkify(move.eqn)]
+    return _without_bypassed(jaxpr, result) if moves else result
+
+
+def _without_bypassed(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """Drops the equations that have lost their last user to a move. An eager call would still run them."""
+    were_used = {var for eqn in jaxpr.eqns for var in variables(eqn.invars)}
+    used, kept = set(variables(jaxpr.outvars)), []
+    for eqn in reversed(eqns):
+        if eqn.effects or were_used.isdisjoint(eqn.outvars) or not used.isdisjoint(eqn.outvars):
+            used.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
 
 
 def is_unreduced(*avals: Any) -> bool:
@@ -56,36 +67,15 @@ def is_unreduced(*avals: Any) -> bool:
     return any(x.sharding.spec.unreduced or x.sharding.spec.reduced or x.mat.unreduced or x.mat.reduced for x in avals)
 
 
-def _move(dot: JaxprEqn, config: Config, users: Mapping[Var, Sequence[JaxprEqn | None]]) -> Move:
-    product, (result,), folded = _product_of(dot, config), dot.outvars, []
-    while len(users[result]) == 1 and (user := users[result][0]) is not None and user.ctx == dot.ctx:
+def _move(dot: JaxprEqn, config: Config, graph: Graph) -> Move:
+    product, (result,), folded = product_of_dot(dot, config), dot.outvars, []
+    while (user := graph.only_user(result)) and user.ctx == dot.ctx:
         longer = _followed_by(product, user)
         if longer is None:
             break
         folded.append(user)
         product, (result,) = longer, user.outvars
     return Move(dot.replace(primitive=product_p, params={"product": product}, outvars=[result]), tuple(folded))
-
-
-def _product_of(dot: JaxprEqn, config: Config) -> Product:
-    """The product that a `dot_general` equation computes."""
-    (a_summed, b_summed), (a_batch, b_batch) = dot.params["dimension_numbers"]
-    lhs, rhs, result = avals_of(*dot.invars, *dot.outvars)
-    labels = fresh_labels()
-    a = "".join(next(labels) for _ in range(lhs.ndim))
-    shared = {j: a[i] for i, j in zip((*a_summed, *a_batch), (*b_summed, *b_batch), strict=True)}
-    b = "".join(shared.get(j) or next(labels) for j in range(rhs.ndim))
-    return Product(
-        inputs=(("a", a), ("b", b)),
-        out="".join(a[i] for i in a_batch) + drop(a, b) + drop(b, a),
-        summed="".join(a[i] for i in a_summed),
-        preferred=result.dtype,
-        dtype=result.dtype,
-        weak_type=result.weak_type,
-        precision=dot.params["precision"],
-        config=config,
-        sharding=explicit_sharding(result),
-    )
 
 
 def _followed_by(product: Product, eqn: JaxprEqn) -> Product | None:

@@ -18,6 +18,7 @@ from jax.experimental import checkify
 import jax_splitk as sk
 
 CONFIGS = (None, KERNELS, KERNELS, sk.Config(batch_invariant=True), sk.Config(slices=2, fallback=False))
+EPILOGUES = (lambda y: 2 * y.T + np.arange(y.size, dtype=y.dtype).reshape(y.T.shape), lambda y: jax.nn.relu(y + 1))
 
 
 def draw_product(rng):
@@ -31,7 +32,7 @@ def draw_product(rng):
     numbers = tuple(tuple(tuple(map(order.index, group)) for order in orders) for group in (summed, batch))
     shapes = [tuple(sizes[label] for label in order) for order in orders]
     transposed, twice = rng.random() < 0.4, rng.random() < 0.15
-    after = rng.choice((lambda y: y, jnp.transpose, lambda y: y * y, lambda y: y.T + y.sum()))
+    after = rng.choice((lambda y: y, jnp.transpose, lambda y: y * y, lambda y: y.T + y.sum(), *EPILOGUES))
 
     def product(dot, a, b):
         y = dot(a.T if transposed else a, b, numbers)

@@ -55,7 +55,8 @@ LEFT = {
 @pytest.mark.parametrize("name", FOUND)
 def test_a_hessian_is_a_weighted_gram_matrix(name):
     function, *args = FOUND[name]
-    assert [call for call in operands_on_cpu(sk.rewrite(function), *args) if call != "dot"] == ["a a_weights b"]
+    calls = [call.removesuffix(" bias") for call in operands_on_cpu(sk.rewrite(function), *args) if call != "dot"]
+    assert calls == ["a a_weights b"]
     assert sum("takes in weights" in entry.reason for entry in sk.report(function, device="cpu")(*args)) == 1
     with jax.default_matmul_precision("highest"):
         assert_close(jax.jit(sk.rewrite(function))(*args), reference(function, *args), 1e-4)
