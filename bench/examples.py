@@ -15,7 +15,7 @@ import jax_splitk as sk
 from bench import command, contest
 from bench.results import Row
 from bench.timing import compile_ahead, time_in_turns
-from examples import decode_int8, ensemble
+from examples import decode_int8, ensemble, experts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,15 @@ def ensembles(shrink: int) -> Iterator[Example]:
     yield Example("ensemble", f"32 members, {rows} x 16 f32", plain, ours, arguments, 1e-4)
 
 
+def expert_layers(shrink: int) -> Iterator[Example]:
+    def step(ragged_dot: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
+        return lambda weights, x: list(experts.step(ragged_dot, weights, x, top=4).values())
+
+    arguments = experts.make_problem(tokens=1024, width=2048 // shrink, hidden=768 // shrink, experts=32)
+    shape = f"1024 tokens, 4 of 32 experts, {2048 // shrink} wide"
+    yield Example("experts", shape, step(jax.lax.ragged_dot), step(sk.ragged_dot), arguments, 2e-2)
+
+
 def measure(examples: list[Example], repeats: int) -> Iterator[Row]:
     lowered = [jax.jit(f).lower(*example.arguments) for example in examples for f in (example.plain, example.ours)]
     compiled = compile_ahead(jax.stages.Lowered.compile, lowered)
@@ -104,4 +113,4 @@ def run(description: str | None, makers: Iterable[Callable[[int], Iterator[Examp
 
 
 if __name__ == "__main__":
-    sys.exit(run(__doc__, (training, decoding, ensembles)))
+    sys.exit(run(__doc__, (training, decoding, ensembles, expert_layers)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_splitk import _planner
 from jax_splitk._lowering.copies import XLA_MAKES_COPIES, xla_pads
+from jax_splitk._lowering.views import K
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -172,6 +173,8 @@ def ragged_reason(platform: str, sizes: tuple[int, int, int], cut: int, groups: 
     m, n, k = (size / groups if axis == cut else size for axis, size in enumerate(sizes))
     if math.prod(sizes) * groups < 2**18:
         return "it is too small for a custom call to pay"
+    if cut == K and sizes[K] < (1024 if platform == "cuda" else 64):
+        return f"K = {sizes[K]} is so short that writing the results takes most of the time"
     if groups < 4 and (platform == "cpu" or groups == 1 or min(m, n, k) > 64):
         return f"XLA's dense product over {groups} group{'s' * (groups != 1)} is as fast"
     return None

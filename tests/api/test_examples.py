@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import import_nnx
 
-from examples import decode_int8, ensemble
+from examples import decode_int8, ensemble, experts
 
 
 def dots_on_kernels(capsys):
@@ -46,3 +46,9 @@ def test_decode_int8(capsys):
 def test_ensemble(capsys):
     np.testing.assert_allclose(ensemble.main(members=3, rows=20_000, features=5), np.ones((3, 5)), atol=0.04)
     assert dots_on_kernels(capsys) == 2
+
+
+def test_experts(capsys):
+    differences = experts.main(tokens=512, width=64, hidden=32, experts=8, top=2)
+    assert len(differences) == 6 and max(differences.values()) < 2e-2
+    assert dots_on_kernels(capsys) >= 6  # Both products, and both derivatives of each.
