@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from bench.planner import scaled
 from bench.shapes import DTYPE_NAMES, Shape
 from jax_splitk import Config, _planner
 from jax_splitk._lowering.workspace import workspace_bytes
@@ -20,6 +21,8 @@ def arrays_of(shape: Shape) -> dict[str, tuple[tuple[int, ...], str]]:
 
 def call_of(shape: Shape, addresses: Mapping[str, int] | None = None) -> _planner.Call:
     """The custom call for a shape, with the addresses of its arrays and of "out"."""
+    if shape.group == scaled.GROUP:
+        return _scaled_call_of(shape, addresses)
     arrays = arrays_of(shape) | {"out": ((shape.batch,) * (shape.batch > 1) + (shape.m, shape.n), shape.out)}
 
     def array(name: str, *axes: int, letter: str = "N") -> _planner.Array:
@@ -46,8 +49,25 @@ def call_of(shape: Shape, addresses: Mapping[str, int] | None = None) -> _planne
     )
 
 
+def _scaled_call_of(shape: Shape, addresses: Mapping[str, int] | None) -> _planner.Call:
+    form, dtype = scaled.Format.of(shape), DTYPE_NAMES[shape.a]
+    described = scaled.arrays_of(shape) | {"a": ((shape.m, shape.k), dtype), "out": ((shape.m, shape.n), dtype)}
+    of_weights, axes = (N, K) if shape.layout[1] == "T" else (K, N), {"a": (M, K), "out": (M, N)}
+    arrays = {
+        name: _planner.Array(stored, dims, axes.get(name, of_weights), addresses[name] if addresses else 0)
+        for name, (dims, stored) in described.items()
+    }
+    load = _planner.Load(dtype, scales=arrays["scales"], zeros=arrays.get("zeros"), block=(form.block_n, form.block_k))
+    return _planner.Call("gemm", a=arrays["a"], b=arrays["b"], out=arrays["out"], b_load=load)
+
+
+def nbytes_of(shape: Shape) -> int:
+    """Of the operands."""
+    return scaled.nbytes_of(shape) if shape.group == scaled.GROUP else shape.nbytes
+
+
 def workspace_bytes_of(shape: Shape) -> int:
     """What XLA would set aside."""
     sizes = {"batch": shape.batch, "m": shape.m, "n": shape.n, "k": shape.k}
     accumulator = 8 if shape.a == "f64" else 4
-    return int(workspace_bytes(**sizes, accumulator_bytes=accumulator, operand_bytes=shape.nbytes, config=Config()))
+    return int(workspace_bytes(**sizes, accumulator_bytes=accumulator, operand_bytes=nbytes_of(shape), config=Config()))

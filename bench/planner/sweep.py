@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from bench.draw import draw_loaded_shapes, draw_shapes, draw_unusual_shapes
-from bench.planner import records
+from bench.planner import records, scaled
 from bench.planner.fit import summary
-from bench.planner.problems import arrays_of, call_of, workspace_bytes_of
+from bench.planner.problems import arrays_of, call_of, nbytes_of, workspace_bytes_of
 from bench.shapes import DTYPE_NAMES, Shape
 from jax_splitk import _cuda, _planner
 
@@ -31,24 +31,32 @@ def random_tensor(dims: tuple[int, ...], dtype: str) -> torch.Tensor:
     return (values * 16 if dtype == "i8" else values).to(getattr(torch, DTYPE_NAMES[dtype]))
 
 
+def random_operands(shape: Shape) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    """Each array that the call reads, and the exact product."""
+    if shape.group == scaled.GROUP:
+        stored, product = scaled.random_operands(shape)
+        return {name: torch.from_numpy(x).cuda() for name, x in stored.items()}, torch.from_numpy(product).cuda()
+    arrays = {name: random_tensor(*array) for name, array in arrays_of(shape).items()}
+    wide = {name: x.double() for name, x in arrays.items()}
+    a = torch.cat([wide["a"], wide["y"]], -1) if "y" in wide else wide["a"]
+    a = a - wide["s"] if "s" in wide else a
+    a, b = a * wide["w"][:, None] if "w" in wide else a, wide.get("b", a)
+    return arrays, (a.mT if shape.layout[0] == "T" else a) @ (b.mT if shape.layout[1] == "T" else b)
+
+
 class Bench:
     """One shape's operands, in enough copies to keep L2 cold."""
 
     def __init__(self, shape: Shape) -> None:
-        first = {name: random_tensor(*array) for name, array in arrays_of(shape).items()}
-        copies = min(24, max(2, math.ceil(COLD_BYTES / shape.nbytes)))
+        (first, self.exact), nbytes = random_operands(shape), nbytes_of(shape)
+        copies = min(24, max(2, math.ceil(COLD_BYTES / nbytes)))
         self.operands = [first] + [{name: x.clone() for name, x in first.items()} for _ in range(copies - 1)]
-        wide = {name: x.double() for name, x in first.items()}
-        a = torch.cat([wide["a"], wide["y"]], -1) if "y" in wide else wide["a"]
-        a = a - wide["s"] if "s" in wide else a
-        a, b = a * wide["w"][:, None] if "w" in wide else a, wide.get("b", a)
-        self.exact = (a.mT if shape.layout[0] == "T" else a) @ (b.mT if shape.layout[1] == "T" else b)
         self.allowed = 1e-2 * float(self.exact.norm())
         self.out = torch.empty(self.exact.shape, device="cuda", dtype=getattr(torch, DTYPE_NAMES[shape.out]))
         self.workspace = torch.empty(workspace_bytes_of(shape), device="cuda", dtype=torch.uint8)
         self.calls = [
             call_of(shape, {name: x.data_ptr() for name, x in (xs | {"out": self.out}).items()})
-            for xs in self.operands * (2 if copies < 4 and shape.nbytes < 150e6 else 1)
+            for xs in self.operands * (2 if copies < 4 and nbytes < 150e6 else 1)
         ]
 
     def measure(self, plan: _planner.Plan) -> float:
@@ -91,7 +99,8 @@ def main() -> None:
 
     name = next(word for word in torch.cuda.get_device_name().split() if any(map(str.isdigit, word)))
     fitted = draw_shapes(101, 40) + draw_unusual_shapes(101, 110) + draw_loaded_shapes(101, 40)
-    shapes = draw_shapes(202, 17)[:100] if args.held_out else fitted
+    fitted += scaled.draw_scaled_shapes(101, 40)
+    shapes = draw_shapes(202, 17)[:100] + scaled.draw_scaled_shapes(202, 12) if args.held_out else fitted
     sweeps, chosen = [], []
     for shape in shapes:
         plans = _planner.candidates(call_of(shape), _cuda.device(0), workspace_bytes_of(shape))

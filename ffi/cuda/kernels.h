@@ -13,6 +13,7 @@ const void* MmaKernel16Bit(const Tile& tile);
 const void* MmaKernel8Bit(const Tile& tile);
 const void* MmaKernelWide(const Tile& tile);
 const void* FusedMmaKernel(const Tile& tile);
+const void* ScaledMmaKernel(const Tile& tile);
 const void* FmaKernel(DType operands);
 const void* GemvKernel(DType operands);
 const void* ReduceWorkspaceKernel(DType accumulator, bool tree);

@@ -133,6 +133,22 @@ struct FusedParams : TiledParams {
 };
 static_assert(sizeof(FusedParams) <= 4096, "Drivers before CUDA 12.1 take no more");
 
+struct TableSource {
+  StagedTable layout;
+  const char *data, *end;  // The table starts `first_bit` bits into the chunk at `data`.
+  int first_bit;
+  int64_t batch_stride[kMaxBatchAxes];  // In bits.
+};
+
+// A is the scaled operand. Its source, its map and its batch strides are those of CodesAsBytes.
+struct ScaledParams : StagedParams {
+  Divisor block_rows, block_k;
+  int log2_block_k;     // Rounded up.
+  bool varies_along_k;  // Within a fragment.
+  bool has_zeros;
+  TableSource tables[2];  // Scales and zeros. Without zeros, both are the scales.
+};
+
 struct GemvParams {
   TileOrder order;
   uint32_t tiles;

@@ -52,6 +52,18 @@ void PlaceParts(const Problem& problem, bool one_part, Geometry& g) {
   }
 }
 
+// After the operands. The next stage stays aligned as they need it.
+void PlaceTables(const Problem& problem, const Plan& plan, Geometry& g) {
+  const Scaling& scaling = problem.scaling[kA];
+  g.tables[0] = StagedTableOf(problem, plan, scaling.scales.matrix);
+  g.tables[1] = StagedTableOf(problem, plan, scaling.zeros.matrix);
+  for (StagedTable& table : g.tables) {
+    table.offset = g.stage_bytes;
+    g.stage_bytes += table.bytes;
+  }
+  g.stage_bytes = RoundUp(g.stage_bytes, g.a.swizzled ? 8 * kSwizzledLine : kSwizzledLine);
+}
+
 void PlaceSums(const Plan& plan, Geometry& g) {
   const int ring_end = kBarrierBytes + plan.stages * g.stage_bytes + g.buffer_bytes;
   g.sums_overlaps = g.sums_bytes > kLargestSeparateSums;
@@ -129,12 +141,13 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
       g.b = Widest(g.parts, kB);
       g.common_index = LoopForLoads(problem);
     } else {
-      g.a = Staged(problem, plan, kA, a_rows);
+      g.a = plan.kernel == Kernel::kScaledMma ? StagedCodes(problem, plan) : Staged(problem, plan, kA, a_rows);
       g.b = Staged(problem, plan, kB, plan.tile_cols);
     }
     g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
                     (g.a.format.reading == Reading::kMnMajorMatrices && g.a.element_bytes == 1);
     if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem, plan.kernel), g.a.format, g.b.format);
+    if (plan.kernel == Kernel::kScaledMma) g.common_index = ScaledLoopIndex(problem, plan, g.b);
     if (one_part && parts == 1 && TileOf(problem, plan).reads_once()) g.common_index = kReadOnce;
   }
   if (g.a.swizzled || g.b.swizzled || g.buffer_bytes > 0) {
@@ -153,6 +166,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.b.evict_first = Unshared(problem, kB) && (in_step || (g.tiles_m == 1 + plan.multicast && !plan.mirror));
 
   if (!g.parts.empty()) PlaceParts(problem, one_part, g);
+  if (plan.kernel == Kernel::kScaledMma) PlaceTables(problem, plan, g);
 
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {

@@ -13,6 +13,7 @@
 #include "ffi/layout/operands.h"
 #include "ffi/layout/parts.h"
 #include "ffi/layout/plan.h"
+#include "ffi/layout/scaled.h"
 
 namespace splitk {
 
@@ -31,6 +32,7 @@ struct Geometry {
   int threads = 0;
   StagedOperand a, b;       // For the fused kernel, the widest of each operand's parts.
   std::vector<Part> parts;  // For the fused kernel.
+  StagedTable tables[2];    // For the scaled kernel: A's scales and zeros.
   int stage_bytes = 0;
   int buffer_bytes = 0;      // For B, where the tile rewrites it.
   bool in_order = false;     // The first stages start one after another.

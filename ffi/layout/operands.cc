@@ -86,8 +86,11 @@ Reading ReadingOf(const Problem& problem, const Plan& plan, Role role, const Sta
   const int size = operand.element_bytes;
   const Reading by_element = operand.mn_major ? Reading::kMnMajorElements : Reading::kKMajorElements;
   if (plan.kernel == Kernel::kFma || plan.kernel == Kernel::kFusedMma || size == 8) return by_element;
-  if (SizeOf(problem.a.dtype) == 1 && !problem.options.batch_invariant && !MnMajor(problem.a) && !MnMajor(problem.b) &&
-      Aligned(problem, kA) && Aligned(problem, kB)) {
+  const bool scaled = plan.kernel == Kernel::kScaledMma;
+  // K-major codes are not read with ldmatrix, but meet the same banks.
+  if (scaled && role == kA) return operand.mn_major ? Reading::kMnMajorMatrices : Reading::kKMajorMatrices;
+  if (!scaled && SizeOf(problem.a.dtype) == 1 && !problem.options.batch_invariant && !MnMajor(problem.a) &&
+      !MnMajor(problem.b) && Aligned(problem, kA) && Aligned(problem, kB)) {
     return Reading::kPermuted;
   }
   if (!operand.mn_major && !operand.aligned) return by_element;

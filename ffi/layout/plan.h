@@ -24,14 +24,16 @@ struct Workspace {
   int64_t bytes = 0;
 };
 
-enum class Kernel : uint8_t { kCpu, kWgmma, kStagedWgmma, kMma, kFusedMma, kFma, kGemv };
+enum class Kernel : uint8_t { kCpu, kWgmma, kStagedWgmma, kMma, kFusedMma, kScaledMma, kFma, kGemv };
 
 constexpr const char* NameOf(Kernel kernel) {
-  constexpr const char* kNames[] = {"cpu", "wgmma", "staged_wgmma", "mma", "fused_mma", "fma", "gemv"};
+  constexpr const char* kNames[] = {"cpu", "wgmma", "staged_wgmma", "mma", "fused_mma", "scaled_mma", "fma", "gemv"};
   return kNames[static_cast<int>(kernel)];
 }
 
-constexpr bool OnMmaSync(Kernel kernel) { return kernel == Kernel::kMma || kernel == Kernel::kFusedMma; }
+constexpr bool OnMmaSync(Kernel kernel) {
+  return kernel == Kernel::kMma || kernel == Kernel::kFusedMma || kernel == Kernel::kScaledMma;
+}
 
 // On a CPU, a tile's sums and one block of each operand stay in a core's L2 cache up to this many rows and columns.
 constexpr int kMaxCpuTile = 144;

@@ -70,6 +70,7 @@ struct Tile {
 
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
   constexpr bool total_in_registers() const {
+    if (kernel == Kernel::kScaledMma) return false;
     if (kernel == Kernel::kFusedMma || (kernel == Kernel::kMma && math == Math::kTf32x3))
       return accumulator_registers() <= 16;
     return accumulator_registers() <= (kernel != Kernel::kWgmma || rewrites_b() ? 32 : widens() ? 16 : 64);
@@ -80,6 +81,7 @@ struct Tile {
   constexpr int step_k() const {
     if (kernel == Kernel::kWgmma) return math == Math::kTf32 && cols > 32 ? 32 : 64;
     if (kernel == Kernel::kStagedWgmma) return math == Math::kTf32 || math == Math::kTf32x3 ? 32 : 64;
+    if (kernel == Kernel::kScaledMma) return cols > 32 ? 32 : 64;
     const int fragments = rows * cols / (kFragmentRows * kFragmentCols);
     if (math == Math::kTf32 || math == Math::kTf32x3 || math == Math::kF64) return fragments <= 2 ? 32 : 16;
     return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
@@ -91,6 +93,7 @@ struct Tile {
     if (kernel == Kernel::kFma) return math == Math::kF64 ? 128 : 80;
     const int sums = accumulator_registers();
     if (kernel == Kernel::kFusedMma) return sums <= 16 || (sums <= 32 && math == Math::kTf32) ? 128 : 168;
+    if (kernel == Kernel::kScaledMma) return sums <= 16 ? 80 : sums <= 32 ? 144 : 168;
     if (kernel == Kernel::kStagedWgmma) return sums > 32 || math == Math::kTf32x3 ? 168 : 144;
     if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
     if (rewrites_b()) return sums <= 4 ? 128 : 144;
@@ -112,6 +115,9 @@ struct Tile {
 #define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 48, 40)
 #define SPLITK_FUSED(math, rows, cols) {Kernel::kFusedMma, math, rows, cols}
 #define SPLITK_FUSED_TILES(math) SPLITK_FUSED(math, 16, 16), SPLITK_FUSED(math, 32, 32)
+#define SPLITK_SCALED(math, cols) {Kernel::kScaledMma, math, 32, cols}
+#define SPLITK_SCALED_TILES(math) \
+  SPLITK_SCALED(math, 8), SPLITK_SCALED(math, 16), SPLITK_SCALED(math, 32), SPLITK_SCALED(math, 64)
 
 constexpr Tile kTiles[] = {
     SPLITK_WGMMA_TILES(Math::kF16), SPLITK_WGMMA(Math::kF16, 128), SPLITK_WGMMA(Math::kF16, 256),
@@ -137,6 +143,7 @@ constexpr Tile kTiles[] = {
     SPLITK_MMA_TILES(Math::kInt8), SPLITK_MMA(Math::kInt8, 64, 16),
     SPLITK_FUSED_TILES(Math::kTf32), SPLITK_FUSED(Math::kTf32, 48, 40), SPLITK_FUSED_TILES(Math::kTf32x3),
     SPLITK_FUSED_TILES(Math::kF64), SPLITK_FUSED(Math::kF64, 48, 24),
+    SPLITK_SCALED_TILES(Math::kF16), SPLITK_SCALED_TILES(Math::kBF16),
 };
 // clang-format on
 
@@ -149,6 +156,8 @@ constexpr Tile kTiles[] = {
 #undef SPLITK_FITTED_TILES
 #undef SPLITK_FUSED
 #undef SPLITK_FUSED_TILES
+#undef SPLITK_SCALED
+#undef SPLITK_SCALED_TILES
 
 constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
 

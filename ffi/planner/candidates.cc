@@ -49,9 +49,10 @@ class Lister {
   }
 
   void ListTiles() {
-    if (p_.has_loads()) {
+    if (p_.has_loads() || p_.is_scaled()) {
+      const Kernel kernel = p_.is_scaled() ? Kernel::kScaledMma : Kernel::kFusedMma;
       for (const Tile& tile : kTiles) {
-        if (tile.kernel == Kernel::kFusedMma && tile.math == MathOf(p_, tile.kernel)) ListMma(tile);
+        if (tile.kernel == kernel && tile.math == MathOf(p_, tile.kernel)) ListMma(tile);
       }
       return;
     }
@@ -124,7 +125,10 @@ class Lister {
         Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, warps_m, warps_n);
         plan.k_warps = options_.batch_invariant ? 1 : kMathWarps / (warps_m * warps_n);
         if (Rereads(plan)) continue;
+        const size_t listed = plans_.size();
         ListSplits(plan);
+        // A stage holds a turn of every warp, and with large tables of scales that may not fit.
+        while (p_.is_scaled() && plans_.size() == listed && (plan.k_warps /= 2) > 0) ListSplits(plan);
         // One warp for each scheduler may be enough, and then no sums have to meet in shared memory.
         if (plan.k_warps == 2 && warps_m * warps_n == 4) {
           plan.k_warps = 1;
@@ -250,16 +254,17 @@ class Lister {
   // slice.
   int StageDepth(const Plan& plan, int most_bytes, int parts) const {
     if (plan.kernel == Kernel::kWgmma) return TileOf(p_, plan).step_k();
-    const int64_t a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * SizeOf(p_.a.dtype);
+    const double a_size = BytesPerElement(p_, kA), a_bytes = std::min<int64_t>(p_.m, plan.tile_rows) * a_size;
     const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
     const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;
     int depth = plan.kernel == Kernel::kFma ? kUnit : TileOf(p_, plan).step_k() * plan.k_warps;
-    const auto padded = [&](const Matrix& matrix, int64_t bytes, int tile) {
-      return MnMajor(matrix) || p_.has_loads() ? bytes : tile * SizeOf(matrix.dtype);
+    if (plan.kernel == Kernel::kScaledMma) depth = std::max(depth, kLeastScaledStage);
+    const auto padded = [&](const Matrix& matrix, double bytes, double of_tile) {
+      return MnMajor(matrix) || p_.has_loads() ? bytes : of_tile;
     };
     const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
-    const int64_t bytes =
-        padded(p_.a, a_bytes, plan.tile_rows) + (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols));
+    const double bytes = padded(p_.a, a_bytes, plan.tile_rows * a_size) +
+                         (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols * SizeOf(p_.b.dtype)));
     while (2 * depth * bytes <= most_bytes && 2 * depth <= slice_k / parts) depth *= 2;
     return depth;
   }
@@ -318,15 +323,20 @@ void CheckLoads(const Problem& problem) {
 
 std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, int64_t workspace_bytes) {
   if (device.multiprocessors < 1) Reject("a GPU has at least one multiprocessor, got ", device.multiprocessors);
-  if (problem.is_scaled()) Reject("the GPU has no kernel for scaled operands");
   if (problem.ragged.present()) Reject("the GPU has no kernel for ragged products");
   if (problem.has_loads()) CheckLoads(problem);
   std::vector<Plan> plans;
-  Lister(problem, false, device, workspace_bytes, plans).ListTiles();
-  const bool swap_changes_nothing =
-      problem.m == problem.n && problem.a.dtype == problem.b.dtype && MnMajor(problem.a) == MnMajor(problem.b);
-  if (problem.has_loads() || !(problem.symmetric || swap_changes_nothing))
-    Lister(problem, true, device, workspace_bytes, plans).ListTiles();
+  const auto list = [&](bool swap) { Lister(problem, swap, device, workspace_bytes, plans).ListTiles(); };
+  if (problem.is_scaled()) {
+    const bool swap = problem.scaling[kB].present();
+    CheckScaled(swap ? Swapped(problem) : problem);
+    list(swap);
+  } else {
+    list(false);
+    const bool swap_changes_nothing =
+        problem.m == problem.n && problem.a.dtype == problem.b.dtype && MnMajor(problem.a) == MnMajor(problem.b);
+    if (problem.has_loads() || !(problem.symmetric || swap_changes_nothing)) list(true);
+  }
   if (plans.empty()) Explain(problem, device, workspace_bytes);
   return plans;
 }

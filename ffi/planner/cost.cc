@@ -36,7 +36,7 @@ class Model {
         rows_(static_cast<double>(p_.m) / g_.tiles_m),
         cols_(static_cast<double>(p_.n) / g_.tiles_n),
         loads_b_(g_.share_diagonal ? (g_.tiles_m - 1.0) / (g_.tiles_m + 1.0) : 1),
-        a_bytes_(rows_ * SizeOf(p_.a.dtype)),
+        a_bytes_(rows_ * BytesPerElement(p_, kA)),
         b_bytes_(cols_ * SizeOf(p_.b.dtype) * loads_b_) {}
 
   // A warp has eight loads of 512 bytes in flight, and a multiprocessor 32 warps.
@@ -57,7 +57,8 @@ class Model {
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
     const double late = 1 + c_[kLastLap] * std::min<double>(plan_.stages, slice_k_ / plan_.stage_k);
     const double ends = g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] +
-                        g_.parts.size() * c_[kLatency] + loading.waiting + late * computing.Shared(1) + Finish();
+                        (g_.parts.size() + p_.is_scaled()) * c_[kLatency] + loading.waiting +
+                        late * computing.Shared(1) + Finish();
     double time =
         c_[kLaunch] + blocks_ * c_[kBlockLaunch] + MainLoop(blocks_ - full_waves * capacity, loading, computing) + ends;
     if (full_waves > 0)
@@ -77,7 +78,7 @@ class Model {
   double Memory(double bytes) const { return Transfer(bytes, device_.memory_rate * c_[kMemoryEfficiency]); }
 
   double DistinctBytes() const {
-    return 1.0 * p_.elements(kA) * SizeOf(p_.a.dtype) + (p_.symmetric ? 0 : 1.0 * p_.elements(kB) * SizeOf(p_.b.dtype));
+    return p_.elements(kA) * BytesPerElement(p_, kA) + (p_.symmetric ? 0 : 1.0 * p_.elements(kB) * SizeOf(p_.b.dtype));
   }
 
   // The mean of a figure over the bytes that a block loads.
@@ -141,6 +142,9 @@ class Model {
     };
     for (const Part& part : g_.parts) add(part.layout, part.tile, part.role == kA ? 1 : loads_b_);
     if (g_.parts.empty()) add(g_.a, rows_, 1), add(g_.b, cols_, loads_b_);
+    for (const StagedTable& table : g_.tables) {
+      time.waiting += c_[kCpAsync] * CeilDiv(table.lines << table.log2_lanes, 32) / kCyclesPerMicrosecond;
+    }
     return time;
   }
 
@@ -194,6 +198,15 @@ class Model {
 };
 
 }  // namespace
+
+double BytesPerElement(const Problem& problem, Role role) {
+  const Scaling& scaling = problem.scaling[role];
+  double bits = BitsOf((role == kA ? problem.a : problem.b).dtype);
+  for (const Matrix& table : {scaling.scales.matrix, scaling.zeros.matrix}) {
+    if (table.present) bits += 1.0 * BitsOf(table.dtype) / scaling.block_rows / scaling.block_k;
+  }
+  return bits / 8;
+}
 
 double Microseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
                     const Costs& costs) {

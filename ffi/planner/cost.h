@@ -22,6 +22,9 @@ constexpr Costs kFittedCosts = {
 #undef SPLITK_COST
 };
 
+// What an element of operand kA or kB takes in memory, with its share of the scales and zeros.
+double BytesPerElement(const Problem& problem, Role role);
+
 // The problem is already swapped as the plan says.
 double Microseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
                     const Costs& costs = kFittedCosts);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ffi/planner/widening.h"
+
 namespace splitk {
 namespace {
 
@@ -91,6 +93,20 @@ Step Mma(const Tile& tile, const Plan& plan, const Geometry& g) {
   return step;
 }
 
+// The mma kernel's count, with the codes' own in place of A's.
+Step ScaledMma(const Problem& problem, const Tile& tile, const Plan& plan, const Geometry& g) {
+  const double warps = g.threads / 32 - kLoadWarps, sixteens = tile.step_k() / 16.0;
+  const double each = CeilDiv(static_cast<int>(warps), 4) * sixteens;
+  const double b_count = tile.cols / 16.0, fragments = tile.rows * tile.cols / 128.0;
+  const Step a = WideningOf(problem, plan, g);
+  const Reads b = ReadsOf(g.b, tile.math);
+  return {.depth = 1.0 * tile.step_k() * plan.k_warps,
+          .wavefronts = warps * sixteens * (a.wavefronts + b_count * b.wavefronts),
+          .instructions = each * (a.instructions + b_count * b.instructions + fragments),
+          .mma_syncs = each * fragments,
+          .turns = sixteens * a.turns};
+}
+
 // A turn is one k for each thread.
 Step Fma(const Plan& plan, const Geometry& g) {
   const bool packed = g.a.mn_major && g.a.aligned && g.b.mn_major && g.b.aligned;
@@ -108,6 +124,7 @@ Step StepOf(const Problem& problem, const Plan& plan, const Geometry& geometry) 
   const Tile tile = TileOf(problem, plan);
   if (plan.kernel == Kernel::kWgmma) return Wgmma(tile, plan, geometry);
   if (plan.kernel == Kernel::kStagedWgmma) return StagedWgmma(tile, plan, geometry);
+  if (plan.kernel == Kernel::kScaledMma) return ScaledMma(problem, tile, plan, geometry);
   return OnMmaSync(plan.kernel) ? Mma(tile, plan, geometry) : Fma(plan, geometry);
 }
 

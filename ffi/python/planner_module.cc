@@ -16,6 +16,7 @@
 #include "ffi/layout/partition.h"
 #include "ffi/layout/plan.h"
 #include "ffi/layout/reject.h"
+#include "ffi/layout/scaled_loops.h"
 #include "ffi/layout/tiles.h"
 #include "ffi/planner/cost.h"
 #include "ffi/planner/planner.h"
@@ -204,6 +205,7 @@ void BindTuning(nb::module_& module) {
       .def_prop_ro(
           "exit",
           [](const Geometry& g) { return std::array{"through_shared", "to_workspace", "to_output"}[int(g.exit)]; })
+      .def_ro("loop", &Geometry::common_index)
       .def_ro("blocks", &Geometry::blocks)
       .def_ro("stage_bytes", &Geometry::stage_bytes)
       .def_ro("shared_bytes", &Geometry::shared_bytes)
@@ -219,6 +221,13 @@ void BindTuning(nb::module_& module) {
     nb::list tiles;
     for (const Tile& t : kTiles) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
     return tiles;
+  });
+  module.def("scaled_loops", [] {
+    nb::list loops;
+    for (const ScaledLoop& loop : kScaledLoops) {
+      loops.append(NameOf(loop));
+    }
+    return loops;
   });
   nb::class_<Estimator>(module, "Estimator")
       .def(nb::init<const Call&, const Device&, std::vector<Plan>>(), "call"_a, "device"_a, "plans"_a)

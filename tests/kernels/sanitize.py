@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from direct import BF16, E4M3, F16, F32, F64, I8, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
 from loaded import Factor, LoadedProduct
+from scaled import E2M1, E8M0, I4, U4, ScaledProduct, draw_codes
 
 from jax_splitk import _planner
 from jax_splitk._linalg import local
@@ -42,6 +43,14 @@ PROBLEMS = [
     (I8, I8, (), 19, 21, 1001, "TN", {}),
     (BF16, BF16, (), 16, 16, 200, "NT", {"partials": True, "slices": 6}),
 ]
+# Codes, the shape [n, k] and its blocks, scales, zeros, and each one's order.
+SCALED = [
+    (U4, (259, 2080), (1, 128), BF16, U4, "NNN"),
+    (I4, (480, 1001), (1, 32), F32, None, "TNN"),
+    (E2M1, (37, 1056), (1, 32), E8M0, None, "NTT"),
+    (E4M3, (272, 1040), (128, 128), F32, None, "TTT"),
+    (I8, (48, 701), (16, 1), F16, F32, "TTN"),
+]
 
 
 def misleads_racecheck(product, plan):
@@ -61,6 +70,9 @@ def products(rng):
         blocks = [integers(rng, (width, 701), dtype) for width in widths]
         shift, weights = integers(rng, (sum(widths), 1), dtype), integers(rng, (1, 701), dtype)
         yield LoadedProduct("cuda", Factor(blocks, "TTN", dtype, shift, weights), None, poison=False)
+    for codes, shape, block, scales, zeros, orders in SCALED:
+        w = draw_codes(rng, shape, codes, block, BF16, scales=scales, zeros=zeros, orders=orders)
+        yield ScaledProduct("cuda", integers(rng, (9, shape[1]), BF16), w, poison=False)
 
 
 def run_everything(tool):
@@ -74,7 +86,15 @@ def run_everything(tool):
                 continue
             product.check(plan)
             seen.add(kind)
-    assert {kernel for kernel, _, _ in seen} == {"wgmma", "staged_wgmma", "mma", "fused_mma", "fma", "gemv"}
+    assert {kernel for kernel, _, _ in seen} == {
+        "wgmma",
+        "staged_wgmma",
+        "mma",
+        "fused_mma",
+        "scaled_mma",
+        "fma",
+        "gemv",
+    }
 
     partials, out = Memory("cuda", np.ones((40, 5, 7), np.float32)), Memory("cuda", np.zeros((5, 7), np.float32))
     source = _planner.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)

@@ -1,14 +1,57 @@
 """direct.Product for a scaled operand."""
 
 import dataclasses
+import os
+import re
 
 import numpy as np
-from direct import GROUP, K, M, Memory, N, Product, accumulator_of, dtype_of
+from direct import (
+    BF16,
+    E4M3,
+    EMULATED,
+    F16,
+    F32,
+    GROUP,
+    I8,
+    K,
+    M,
+    Memory,
+    N,
+    Product,
+    accumulator_of,
+    dtype_of,
+    integers,
+)
 
 from jax_splitk import _planner
 
 I4, U4, U8, E2M1, E8M0 = "int4", "uint4", "uint8", "float4_e2m1fn", "float8_e8m0fnu"
 CODES = (I4, U4, "int8", U8, E2M1, "float8_e4m3fn", "float8_e5m2")
+MATHS = {BF16: "bf16", F16: "f16"}
+# Each takes seconds to compile.
+EMULATED_TILES = os.environ.get("JAX_SPLITK_EMULATOR_TILES", "bf16-32-(8|64)|f16-32-16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """An entry of kScaledLoops."""
+
+    codes: str
+    scales: str
+    group: int
+    order: str
+    traits: tuple[str, ...] = ()
+
+    @classmethod
+    def named(cls, name):
+        codes, scales, group, order, *traits = name.split()
+        return cls(codes, scales, int(group), order, tuple(traits))
+
+    def __str__(self):
+        return "-".join([self.codes, self.scales, str(self.group), self.order, *self.traits])
+
+
+LOOPS = [*map(Loop.named, _planner.scaled_loops()), None]  # The last is the general one.
 
 
 @dataclasses.dataclass
@@ -89,3 +132,69 @@ class ScaledProduct(Product):
 
     def _further_arguments(self):
         return self.loads
+
+    def candidates(self):
+        plans = super().candidates()
+        if self.back_end not in EMULATED:
+            return plans
+        return [p for p in plans if re.fullmatch(EMULATED_TILES, f"{MATHS[self.w.dtype]}-{p.warp_rows}-{p.warp_cols}")]
+
+    def loop(self, plan):
+        assert plan.kernel == "scaled_mma"
+        return LOOPS[self.geometry(plan).loop]
+
+
+def has_loop(loop, dtype, cols):
+    """Whether the tile of this type and width has the loop."""
+    return loop is None or not ((loop.scales == E8M0 and dtype == F16) or (loop.group == 64 and cols == 64))
+
+
+def codes_for_loop(rng, loop, shape, dtype, variant):
+    """Variant 0 is signed and has K-major tables. 1 is unsigned, and has zero points and MN-major tables."""
+    codes, scales, group, order, _ = dataclasses.astuple(loop or Loop(I4, E4M3, 48, "NT"[variant]))
+    zeros = None
+    if variant == 1 and codes in (I4, I8):
+        codes = zeros = f"u{codes}"
+    orders = order + "NT"[variant] * 2
+    block = (128 if codes == E4M3 else 1, group * (1 + (group == 64 and variant == 0)))
+    return draw_codes(rng, shape, codes, block, dtype, scales=scales != "own" and scales, zeros=zeros, orders=orders)
+
+
+def draw_product(rng, back_end, most_elements, **options):
+    """Any call that the GPU takes. Half of them are of a format that has a loop of its own."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def size(most, multiple):
+        return -(-int(most ** rng.random()) // multiple) * multiple
+
+    dtype, orders = pick(BF16, F16), "".join(rng.choice(list("NT"), 3))
+    if rng.random() < 0.5:
+        codes, scales, group, *_ = dataclasses.astuple(pick(*LOOPS[:-1]))
+        block, x_order, zeros = (pick(1, 1, 1, 3, 128), group * pick(1, 1, 2, 4, 1 << 20)), "N", None
+        if codes in (I4, I8):
+            codes = pick(codes, f"u{codes}")
+            zeros = pick(None, codes)
+        scales = dtype if scales == "own" else scales
+    else:
+        codes, scales, zeros = (
+            pick(*CODES),
+            pick(BF16, F16, F32, E8M0, *CODES[4:]),
+            pick(None, F32, F16, "int32", *CODES),
+        )
+        block = pick((pick(1, 1, 5, 128), pick(16, 48, 128, 1 << 20)), (pick(16, 48, 128, 1 << 20), pick(1, 1, 7, 24)))
+        x_order = pick("N", "T")
+    line = 32 if codes in (I4, U4, E2M1) else 16
+    batch = pick((), (), (3,), (2, 2))
+    n = size(600, line if orders[0] == "T" else 1)
+    k = size(
+        max(128, most_elements // (max(n, 32) * int(np.prod(batch)))), line if orders[0] == "N" else pick(1, 8, 64)
+    )
+    owners = [pick("x", "w", "xw") for _ in batch]
+    x_batch, w_batch = ([s if side in o else 1 for s, o in zip(batch, owners, strict=True)] for side in "xw")
+    w = draw_codes(rng, (*w_batch, n, k), codes, block, dtype, scales=scales, zeros=zeros, orders=orders)
+    if w_batch and rng.random() < 0.3:
+        w.scales = w.scales[:1]
+    x = integers(rng, (*x_batch, size(100, 1), k), dtype)
+    return ScaledProduct(back_end, x, w, role=pick("a", "b"), x_order=x_order, **options)

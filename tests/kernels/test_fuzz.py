@@ -8,6 +8,8 @@ from direct import (
     ACTIVATIONS,
     BACK_ENDS,
     BF16,
+    EMULATED,
+    EMULATORS,
     F16,
     F32,
     F64,
@@ -20,6 +22,7 @@ from direct import (
     device_of,
     integers,
 )
+from scaled import draw_product
 
 PROBLEMS = int(os.environ.get("JAX_SPLITK_FUZZ", "320"))
 CHUNKS = 16
@@ -85,3 +88,16 @@ def test_random_problems(back_end, chunk):
         kernel = pick(rng, sorted({plan.kernel for plan in plans}))
         product.check(pick(rng, [plan for plan in plans if plan.kernel == kernel]))
         product.check(plans[0])
+
+
+@pytest.mark.parametrize("chunk", range(4))
+@pytest.mark.parametrize("back_end", [*BACK_ENDS, *EMULATORS])
+def test_random_scaled_problems(back_end, chunk):
+    emulated = back_end in EMULATED
+    for seed in range(chunk, PROBLEMS // (8 if emulated else 2), 4):
+        rng = np.random.default_rng([seed, back_end == "emulator_sm80"])
+        options = {"batch_invariant": bool(rng.random() < 0.15), "trans_out": bool(rng.random() < 0.3)}
+        if rng.random() < 0.4:
+            options["slices"] = int(rng.integers(1, 6))
+        product = draw_product(rng, back_end, 60_000 if emulated else 1_000_000, **options)
+        product.check(pick(rng, product.candidates()))

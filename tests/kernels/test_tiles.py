@@ -18,6 +18,7 @@ from direct import (
     one_of_each,
     reduction_of,
 )
+from scaled import LOOPS, ScaledProduct, codes_for_loop, has_loop
 
 from jax_splitk import _planner
 
@@ -45,7 +46,8 @@ def check_all(product, plans, named, hopper_only=False):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "math", "rows", "cols"), [tile for tile in _planner.tiles() if tile[0] != "fused_mma"]
+    ("kernel", "math", "rows", "cols"),
+    [tile for tile in _planner.tiles() if tile[0] not in ("fused_mma", "scaled_mma")],
 )
 def test_tile(kernel, math, rows, cols):
     hopper = device_of("cuda").hopper
@@ -83,6 +85,22 @@ def test_tile(kernel, math, rows, cols):
                         product.check(plan)
                         seen.add(reduction_of(plan))
                 assert seen == ({"none", "workspace", "cluster", "both"} if hopper else {"none", "workspace"})
+
+
+@pytest.mark.parametrize(("math", "rows", "cols"), [tile[1:] for tile in _planner.tiles() if tile[0] == "scaled_mma"])
+def test_scaled_tile(math, rows, cols):
+    rng, dtype, hopper = np.random.default_rng(0), OPERANDS[math][0][0], device_of("cuda").hopper
+    for i, loop in enumerate(loop for loop in LOOPS if has_loop(loop, dtype, cols)):
+        w = codes_for_loop(rng, loop, (15 * rows, 4256), dtype, i // 2 % 2)
+        x, seen = integers(rng, (2 * cols - 1, 4256), dtype), set()
+        for options in ({"swizzle": "identity"}, {"swizzle": "horizontal", "slices": 3}):
+            product = ScaledProduct("cuda", x, w, trans_out=i % 3 == 1, **options)
+            plans = [plan for plan in product.candidates() if plan.warp_cols == cols]
+            for plan in one_of_each(plans, lambda plan: (reduction_of(plan), product.geometry(plan).swizzled[0])):  # noqa: B023
+                assert product.loop(plan) == loop
+                product.check(plan)
+                seen.add(reduction_of(plan))
+        assert seen == ({"none", "workspace", "cluster", "both"} if hopper else {"none", "workspace"})
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64])

@@ -211,10 +211,11 @@ def decode_in_plain_jax(x, w):
 PROGRAMS = {"ours": Program(decode, DECODING), "plain": Program(decode_in_plain_jax, DECODING)}
 
 
-def test_by_default_xla_multiplies():
+def test_by_default_the_scaled_kernel_multiplies():
     (entry,) = sk.report(decode, device="H100")(*DECODING)
-    assert entry.plan == sk.plan(*DECODING, trans_b=True, device="H100") == sk.Plan()
-    assert count_calls(lowered_for("cuda", decode, *DECODING)) == 0
+    assert entry.plan == sk.plan(*DECODING, trans_b=True, device="H100")
+    assert entry.plan.kernel == "scaled_mma"
+    assert count_calls(lowered_for("cuda", decode, *DECODING)) == 1
 
 
 def test_it_needs_no_more_memory_than_plain_jax():

@@ -1,6 +1,7 @@
 #include "ffi/cuda/host/launch.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "ffi/cuda/host/runtime.h"
 #include "ffi/cuda/host/tensor_map.h"
@@ -181,6 +182,41 @@ FusedParams FusedParamsOf(const Problem& p, const Plan& plan, const Geometry& g)
   return params;
 }
 
+TableSource TableSourceOf(const Problem& p, const LoadPart& part, const StagedTable& layout) {
+  const Scaling& scaling = p.scaling[kA];
+  const char* const data = static_cast<const char*>(part.matrix.data);
+  const int head = reinterpret_cast<uintptr_t>(data) % 16, bits = BitsOf(layout.dtype);
+  TableSource table{layout, data - head, nullptr, 8 * head, {}};
+  int64_t last = (p.m - 1) / scaling.block_rows * layout.row_stride + (p.k - 1) / scaling.block_k * layout.k_stride;
+  for (int axis = 0; axis < p.batch.rank; ++axis) {
+    table.batch_stride[axis] = part.batch_stride[axis] * bits;
+    last += table.batch_stride[axis] * (p.batch.size[axis].value() - 1);
+  }
+  table.end = data + CeilDiv(last + bits, 8);
+  return table;
+}
+
+ScaledParams ScaledParamsOf(const Problem& p, const Problem& bytes, const Plan& plan, const Geometry& g) {
+  if (!g.a.aligned) Reject("the address of the codes, ", p.a.data, ", is not a multiple of 16");
+  ScaledParams params{};
+  SetWarps(plan, g, params);
+  const int a_tile = g.a.mn_major ? plan.tile_rows * BitsOf(p.a.dtype) / 8 : plan.tile_rows;
+  params.steps[kA] = MapOperand(bytes, kA, g.a, false, params.maps[kA]);
+  params.steps[kB] = MapOperand(p, kB, g.b, false, params.maps[kB]);
+  params.sources[kA] = SourceOf(bytes, kA, g.a, a_tile);
+  params.sources[kB] = SourceOf(p, kB, g.b, plan.tile_cols);
+
+  const Scaling& scaling = p.scaling[kA];
+  params.block_rows = Divisor(scaling.block_rows);
+  params.block_k = Divisor(scaling.block_k);
+  params.log2_block_k = std::bit_width<uint64_t>(scaling.block_k - 1);
+  params.varies_along_k = VariesAlongK(p);
+  params.has_zeros = scaling.zeros.matrix.present;
+  params.tables[0] = TableSourceOf(p, scaling.scales, g.tables[0]);
+  params.tables[1] = params.has_zeros ? TableSourceOf(p, scaling.zeros, g.tables[1]) : params.tables[0];
+  return params;
+}
+
 const void* StagedKernel(const Problem& p, const Plan& plan) {
   if (plan.kernel == Kernel::kFma) return FmaKernel(p.a.dtype);
   const Tile tile = TileOf(p, plan);
@@ -225,6 +261,10 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
     start(WgmmaKernel(TileOf(p, plan)), WgmmaParamsOf(p, plan, g));
   } else if (plan.kernel == Kernel::kFusedMma) {
     start(FusedMmaKernel(TileOf(p, plan)), FusedParamsOf(p, plan, g));
+  } else if (plan.kernel == Kernel::kScaledMma) {
+    const Problem bytes = CodesAsBytes(p);
+    to.batch = bytes.batch;
+    start(ScaledMmaKernel(TileOf(p, plan)), ScaledParamsOf(p, bytes, plan, g));
   } else {
     start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }
@@ -236,7 +276,10 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
 
 void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream) {
   if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
-  if (problem.is_scaled() || problem.ragged.present()) Reject("the GPU has no kernel for scaled or ragged products");
+  if (problem.ragged.present()) Reject("the GPU has no kernel for ragged products");
+  if (plan.kernel == Kernel::kScaledMma ? !problem.scaling[plan.swap ? kB : kA].present() : problem.is_scaled()) {
+    Reject("a scaled operand must be the rows of the scaled_mma kernel, which takes no others");
+  }
   if (plan.workspace_bytes > workspace.bytes) {
     Reject("the plan needs a workspace of ", plan.workspace_bytes, " bytes, got ", workspace.bytes);
   }

@@ -35,11 +35,15 @@ SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
 template <class T>
 struct Usual {};
 
-// The fused kernel is this one with parameters, a loader and readers of its own.
+template <Math kMath, int kRows, int kCols, int kDepth>
+class ScaledMath;
+
+// The fused and the scaled kernel are this one with parameters, a loader and readers of their own.
 template <class Params, Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
 __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params p) {
-  constexpr bool kFused = std::is_same_v<Params, FusedParams>;
-  using WarpMath = WarpMathOf<Params, kMath, kRows, kCols, kStepK / 16>;
+  constexpr bool kFused = std::is_same_v<Params, FusedParams>, kScaled = std::is_same_v<Params, ScaledParams>;
+  using WarpMath = std::conditional_t<kScaled, ScaledMath<kMath, kRows, kCols, kStepK / 16>,
+                                      WarpMathOf<Params, kMath, kRows, kCols, kStepK / 16>>;
   using Acc = typename WarpMath::Acc;
   constexpr bool kReadsOnce = Tile{Kernel::kMma, kMath, kRows * kFragmentRows, kCols * kFragmentCols}.reads_once();
   PrefetchMaps(p);
@@ -110,6 +114,14 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
         run_end = end;
         const auto left = [&] { return slice.end - stage_begin; };
         multiply_run(left, left, wanted);
+      } else if constexpr (kScaled) {
+        // Likewise.
+        const int end = run_end;
+        const auto begin = [&] { return stage_begin; };
+        run_end = min(end, slice.end / kUnit * kUnit);
+        WarpMath::WithLoop(common_index, [&](auto loop) { multiply_run(loop, begin, true); });
+        run_end = end;
+        multiply_run(p.sources[kA].layout.format, begin, wanted);
       } else if (kReadsOnce && common_index == kReadOnce) {
         if constexpr (kReadsOnce) multiply_run(p.sources[kA].layout.format, SameAsA{}, true);
       } else if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
@@ -123,6 +135,7 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
       total.Close(sums, run, runs.count());
     }
     if constexpr (kMath != Math::kTf32x3) order_columns();
+    if constexpr (kScaled) math.OrderRows(sums);
   }
   reducer.Open();
   if (warp >= 0) reducer.template Put<kRows, kCols>(sums, fragment_row, fragment_col, k_warp);
@@ -135,7 +148,8 @@ const void* FindMmaKernel(const Tile& tile) {
   return FindTile(tile, [](auto index) -> const void* {
     constexpr Tile kTile = kTiles[index];
     if constexpr (kTile.kernel == kKernel && ((kTile.math == kMaths) || ...)) {
-      using Params = std::conditional_t<kKernel == Kernel::kFusedMma, FusedParams, StagedParams>;
+      using Params = std::conditional_t<kKernel == Kernel::kFusedMma, FusedParams,
+                                        std::conditional_t<kKernel == Kernel::kScaledMma, ScaledParams, StagedParams>>;
       return reinterpret_cast<const void*>(
           SplitKMma<Params, kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
                     kTile.total_in_registers(), kTile.registers()>);
