@@ -1,6 +1,6 @@
 """Writes new equations, and flattens calls of `jit` for a rule that has to change equations on both sides of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,18 +16,32 @@ from jax_splitk._rules.jaxpr_values import open_jaxpr
 def inline(jaxpr: Jaxpr, arguments: Sequence[Any], eqns: list[JaxprEqn]) -> list[Any]:
     """Adds its equations to `eqns`, with new variables and no plain calls. Returns its results."""
     names: dict[Var, Any] = dict(zip(jaxpr.invars, arguments, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
     for eqn in jaxpr.eqns:
         if body := body_of(eqn):
-            results = inline(body, read(eqn.invars), eqns)
+            results = inline(body, _read(eqn.invars, names), eqns)
         else:
             results = [Var(var.aval) for var in eqn.outvars]
-            eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results))
+            eqns.append(eqn.replace(invars=_read(eqn.invars, names), outvars=results))
         names.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return _read(jaxpr.outvars, names)
+
+
+def opened(jaxpr: Jaxpr, calls: Container[JaxprEqn]) -> tuple[Jaxpr, dict[JaxprEqn, JaxprEqn]]:
+    """It with some calls inlined, and for each of the new equations the one that it comes from."""
+    names: dict[Var, Any] = {}
+    origins = {}
+    for eqn in jaxpr.eqns:
+        eqns: list[JaxprEqn] = []
+        if eqn in calls and (body := body_of(eqn)):
+            names.update(zip(eqn.outvars, inline(body, _read(eqn.invars, names), eqns), strict=True))
+        else:
+            eqns.append(eqn.replace(invars=_read(eqn.invars, names)))
+        origins.update(dict.fromkeys(eqns, eqn))
+    return jaxpr.replace(eqns=list(origins), outvars=_read(jaxpr.outvars, names)), origins
+
+
+def _read(atoms: Sequence[Any], names: Mapping[Var, Any]) -> list[Any]:
+    return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
 def emit(function: Callable[..., jax.Array], atoms: Sequence[Any], at: JaxprEqn, eqns: list[JaxprEqn]) -> Any:
@@ -45,6 +59,18 @@ def reshape(atom: Any, shape: Sequence[Any], at: JaxprEqn, eqns: list[JaxprEqn])
     # It is traced outside any `shard_map`, where JAX forgets along which mesh axes an array varies.
     result = Var(atom.aval.update(shape=traced.shape, sharding=traced.sharding))
     eqns[-1] = eqns[-1].replace(outvars=[result])
+    return result
+
+
+def repeat(eqn: JaxprEqn, atom: Any, eqns: list[JaxprEqn]) -> Var:
+    """Adds an elementwise equation again, with an operand of another shape."""
+    (made,), new, params = avals_of(*eqn.outvars), atom.aval, eqn.params
+    if eqn.primitive is lax.convert_element_type_p:
+        aval, params = new.update(dtype=made.dtype, weak_type=made.weak_type), params | {"sharding": None}
+    else:
+        aval = made.update(shape=new.shape, dtype=new.dtype, weak_type=new.weak_type, sharding=new.sharding)
+    result = Var(aval)
+    eqns.append(eqn.replace(invars=[atom], outvars=[result], params=params))
     return result
 
 

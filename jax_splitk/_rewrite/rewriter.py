@@ -21,7 +21,7 @@ from jax_splitk._config import Config, demands
 from jax_splitk._linalg.primitive import factor_p, plan_factorisation
 from jax_splitk._lowering import route
 from jax_splitk._product.labels import avals_of
-from jax_splitk._rewrite import epilogues, foreign, groups, hessians, reductions, rounding, substitute
+from jax_splitk._rewrite import dequantisation, epilogues, foreign, groups, hessians, reductions, rounding, substitute
 from jax_splitk._rewrite.entries import FACTORISATION, ReportEntry, signature
 from jax_splitk._rewrite.intercept import intercepted, intercepted_hijax, with_hijax_params
 from jax_splitk._rewrite.late_rules import LATE_RULES
@@ -43,7 +43,7 @@ _STAND_INS = frozenset({"composite", "custom_partitioning"})
 # Products that no kernel here computes.
 _OTHER_PRODUCTS = frozenset(
     {
-        *("ragged_dot_general", "scaled_matmul_wrapper", "wgmma_ref"),
+        *("scaled_matmul_wrapper", "wgmma_ref"),
         *("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"),
     }
 )
@@ -135,9 +135,7 @@ class Rewriter:
 
         if not (outer.barrier or self._strict or self._where):
             jaxpr = hessians.as_weighted_grams(jaxpr)
-        moves = {} if outer.barrier else substitute.moves_in(jaxpr, self._config)
-        if not (outer.barrier or self._config.batch_invariant):
-            moves = epilogues.fold(jaxpr, moves)
+        jaxpr, moves = (jaxpr, {}) if outer.barrier else self._moves(jaxpr)
         if self._plans:  # A plan depends on the product's neighbours, as they will be once they have moved too.
             moved = jaxpr.replace(eqns=substitute.apply(jaxpr, jaxpr.eqns, moves))
             scope = Scope(moved, outer.scope, outer.call)
@@ -146,7 +144,7 @@ class Rewriter:
 
         eqns = []
         for eqn in jaxpr.eqns:
-            if eqn.primitive is lax.dot_general_p:
+            if eqn.primitive.name in substitute.DOTS:
                 if not self._may_move(eqn, moves.get(eqn), _within(outer, eqn)):
                     moves.pop(eqn, None)
             elif eqn.primitive is product_p:
@@ -164,6 +162,12 @@ class Rewriter:
                 self._list_again(jaxpr.replace(eqns=eqns), outer)
             eqns, _ = groups.gather(jaxpr, eqns)
         return jaxpr if eqns == list(jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+
+    def _moves(self, jaxpr: Jaxpr) -> tuple[Jaxpr, dict[JaxprEqn, substitute.Move]]:
+        """An equal jaxpr, and what each of its products is to become unless it is held back."""
+        jaxpr = dequantisation.exposed(jaxpr, self._config)
+        moves = dequantisation.with_codes(jaxpr, substitute.moves_in(jaxpr, self._config))
+        return jaxpr, moves if self._config.batch_invariant else epilogues.fold(jaxpr, moves)
 
     def _shared_plans(self, jaxpr: Jaxpr, place: _Place) -> dict[Var, Plan]:
         if place.barrier or self._config.batch_invariant:
@@ -183,7 +187,7 @@ class Rewriter:
 
     def _may_move(self, dot: JaxprEqn, move: substitute.Move | None, place: _Place) -> bool:
         if move is None:
-            self._leave(dot, place, place.barrier or route.UNREDUCED)
+            self._leave(dot, place, place.barrier or substitute.obstacle(dot) or "")
             return False
         new = move.eqn
         if not self._admits(new, place, lambda: self._plan(new, place)):
@@ -335,7 +339,7 @@ def rewriter_for(config: Config) -> Rewriter:
 
 def _is_inert(primitive: Primitive, params: Mapping[str, Any]) -> bool:
     """Whether it neither is a product nor holds one."""
-    if primitive is lax.dot_general_p or primitive.name in _OTHER_PRODUCTS or primitive.name in LATE_RULES:
+    if primitive.name in substitute.DOTS or primitive.name in _OTHER_PRODUCTS or primitive.name in LATE_RULES:
         return False
     is_plain = foreign.is_plain(primitive) or primitive in (ordered_sum_p, rounded_p)
     return is_plain and not any(map(foreign.is_jaxprs, params.values()))

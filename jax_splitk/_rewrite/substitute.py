@@ -1,4 +1,4 @@
-"""Turns the `dot_general` equations of one jaxpr into the primitive's, with the same types."""
+"""Turns the dots of one jaxpr, ragged or not, into the primitive's, with the same types."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,14 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._config import Config
+from jax_splitk._lowering.route import UNREDUCED
 from jax_splitk._product.dtypes import BF16, F16, F32
-from jax_splitk._product.equations import product_of_dot
+from jax_splitk._product.equations import product_of_dot, product_of_ragged_dot
 from jax_splitk._product.labels import Product, avals_of
 from jax_splitk._rewrite.dataflow import Graph, variables
 from jax_splitk._rules.primitive import product_p, show_to_checkify
+
+DOTS = ("dot_general", "ragged_dot_general")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +37,16 @@ class Move:
 def moves_in(jaxpr: Jaxpr, config: Config) -> dict[JaxprEqn, Move]:
     """For each of the jaxpr's own dots that the primitive can stand for, with its result's transposes and roundings."""
     graph = Graph(jaxpr.eqns, jaxpr.outvars)
-    dots = (eqn for eqn in jaxpr.eqns if eqn.primitive is lax.dot_general_p)
-    return {dot: _move(dot, config, graph) for dot in dots if not is_unreduced(*avals_of(*dot.invars, *dot.outvars))}
+    return {eqn: _move(eqn, config, graph) for eqn in jaxpr.eqns if eqn.primitive.name in DOTS and not obstacle(eqn)}
+
+
+def obstacle(dot: JaxprEqn) -> str | None:
+    """Why the primitive cannot stand for it."""
+    if is_unreduced(*avals_of(*dot.invars, *dot.outvars)):
+        return UNREDUCED
+    if dot.params.get("group_offset") is not None:
+        return "JAX does not say what the group_offset of a ragged product means"
+    return None
 
 
 def apply(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], moves: Mapping[JaxprEqn, Move]) -> list[JaxprEqn]:
@@ -68,14 +79,16 @@ def is_unreduced(*avals: Any) -> bool:
 
 
 def _move(dot: JaxprEqn, config: Config, graph: Graph) -> Move:
-    product, (result,), folded = product_of_dot(dot, config), dot.outvars, []
+    product = (product_of_dot if dot.primitive is lax.dot_general_p else product_of_ragged_dot)(dot, config)
+    (result,), operands, folded = dot.outvars, dot.invars[: len(product.inputs)], []
     while (user := graph.only_user(result)) and user.ctx == dot.ctx:
         longer = _followed_by(product, user)
         if longer is None:
             break
         folded.append(user)
         product, (result,) = longer, user.outvars
-    return Move(dot.replace(primitive=product_p, params={"product": product}, outvars=[result]), tuple(folded))
+    eqn = dot.replace(primitive=product_p, params={"product": product}, invars=operands, outvars=[result])
+    return Move(eqn, tuple(folded))
 
 
 def _followed_by(product: Product, eqn: JaxprEqn) -> Product | None:

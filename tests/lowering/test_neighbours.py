@@ -20,7 +20,7 @@ W8, SCALES = spec(K, N, dtype=I8), spec(N, dtype=BF16)
 
 
 def dequantise(w, scales):
-    return w.astype(BF16) * scales
+    return w.astype(BF16) / scales  # `rewrite` would take a multiplication into the kernel.
 
 
 def weighted_gram(dot, x, w):

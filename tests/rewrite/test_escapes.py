@@ -284,7 +284,6 @@ def times(p, q):
 
 
 UNREACHED = {
-    "ragged_dot": lambda x, w: lax.ragged_dot(x, jnp.stack([w, -w]), jnp.array([1, 3])),
     "pallas_call": in_pallas,
     "by_hand": in_a_lowering_rule,
     "int16": lambda x, w: x.astype(jnp.int16) @ w.astype(jnp.int16),
