@@ -156,10 +156,11 @@ def test_each_device_reads_its_own_codes(along, axis_type, k):
     with jax.set_mesh(mesh):
         args = jax.device_put((x, w), (rows, jax.tree.unflatten(jax.tree.structure(w), [codes, tables, tables])))
         sharding = out if axis_type == AxisType.Explicit else None
-        program = jax.jit(lambda x, w: matmul(x, w.T, out_sharding=sharding), out_shardings=out).lower(*args).compile()
+        program = jax.jit(lambda x, w: matmul(x, w.T, out_sharding=sharding), out_shardings=out)
         assert_equal(program(*args), wide(x) @ dense.T)
-    assert "b_scales" in program.as_text()
-    assert "all-gather" not in program.as_text()
+        text = program.lower(*args).compile().as_text()
+    assert "b_scales" in text
+    assert "all-gather" not in text
 
 
 def test_shards_of_k_may_be_uneven():
@@ -175,7 +176,7 @@ def test_shards_of_k_may_be_uneven():
     assert_equal(program(x, w), wide(x) @ dense.T)
 
 
-@pytest.mark.parametrize("platform", ["cpu"])
+@pytest.mark.parametrize("platform", ["cpu", "H100"])
 def test_the_default_config_takes_decoding_and_leaves_prefill(platform):
     w = sk.Quantized(spec(4096, 4096, dtype=I4), spec(4096, 32, dtype=BF16))
     decoding, prefill = (sk.plan(spec(m, 4096, dtype=BF16), w, trans_b=True, device=platform) for m in (8, 2048))
