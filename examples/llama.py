@@ -85,13 +85,9 @@ def frequencies(config: dict[str, Any]) -> jax.Array:
 
 def linear(model: Model, name: str, x: jax.Array) -> jax.Array:
     w, bias = model.tensors[f"{name}.weight"], model.tensors.get(f"{name}.bias")
-    if not isinstance(w, sk.Quantized):
-        y = x @ w.T
-    elif w.zeros is None:  # With one scale for each output, the product can read the codes as they are.
-        y = jnp.matmul(x, w.values.astype(x.dtype).T, preferred_element_type=jnp.float32) * w.scales[:, 0]
-    else:
-        y = x @ w.dequantize().T
-    return (y if bias is None else y + bias).astype(x.dtype)
+    # `dequantize` is plain JAX, which `rewrite` recognises, so the product reads the codes.
+    y = x @ (w.dequantize() if isinstance(w, sk.Quantized) else w).T
+    return y if bias is None else y + bias
 
 
 def rms_norm(model: Model, name: str, x: jax.Array) -> jax.Array:

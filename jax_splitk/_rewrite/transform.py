@@ -18,11 +18,12 @@ R = TypeVar("R")
 
 
 def rewrite(fun: Callable[P, R], config: Config | None = None, *, where: Where | None = None) -> Callable[P, R]:
-    """`fun`, with jax_splitk in place of each `dot_general`, so that the fallback rule decides every product.
+    """`fun`, with jax_splitk in place of each dot, ragged or not, so that the fallback rule decides every product.
 
     It reaches inside `jit`, control flow, `checkpoint`, `shard_map` and custom rules, and covers the backward products
     whether `grad` is applied before or after it. Checkpoint policies keep their meaning. A scale, bias, residual,
-    activation or cast that follows a product becomes its epilogue.
+    activation or cast that follows a product becomes its epilogue, and weights that `fun` widens from codes and
+    scales are read as codes.
 
     With `Config(batch_invariant=True)` it also fixes the order of floating-point sums, and so of means, norms, softmax
     and logsumexp. An operation whose order it cannot fix, such as a convolution, stays as it is, and `report` names it.

@@ -71,11 +71,14 @@ def test_rewritten_logits_are_close_to_them(weights, dtype, tolerance, tmp_path)
         assert_close(logits_after_each_token(INVARIANT, model), EXPECTED["llama"][7:], tolerance)
 
 
-def test_every_product_and_sum_of_a_step_is_on_a_kernel(tmp_path):
-    model, row = llama.load(write(tmp_path, BASE), "int8"), np.zeros(3, np.int32)
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_every_product_and_sum_of_a_step_is_on_a_kernel(weights, tmp_path):
+    model, row = llama.load(write(tmp_path, BASE), weights), np.zeros(3, np.int32)
     arguments = model, [(np.zeros((3, 2, 20, 16), BF16),) * 2] * 2, row[:, None], row, row
     report = sk.report(llama.forward, sk.Config(batch_invariant=True))(*arguments)
     assert [entry for entry in report if entry.plan.kernel == "xla"] == []
+    assert sum(f" x i{weights[-1]}[" in entry.product for entry in report) == 2 * 7
+    assert not any("widened first" in entry.reason for entry in report)
     text = jax.jit(INVARIANT).lower(*arguments).as_text()
     assert (count_calls(text), "dot_general" in text) == (len(report), False) == (2 * (9 + 3) + 2, False)
 
