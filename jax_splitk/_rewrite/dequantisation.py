@@ -16,11 +16,11 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._config import Config
-from jax_splitk._lowering.route import NO_FACTS, PLATFORMS, may_fall_back
+from jax_splitk._lowering.route import NO_FACTS, PLATFORMS, may_fall_back, route
 from jax_splitk._product.blocks import count_blocks
 from jax_splitk._product.dtypes import BF16, F16, F32, F64, holds, is_float, is_integer
 from jax_splitk._product.history import without_unit_axes
-from jax_splitk._product.labels import Scaling, avals_of, drop
+from jax_splitk._product.labels import Scaling, avals_of, drop, keep
 from jax_splitk._product.origins import Absorbed
 from jax_splitk._product.scaling import CODE_TYPES, with_scaling
 from jax_splitk._rewrite import inlining, substitute, trails
@@ -68,7 +68,7 @@ def _found(jaxpr: Jaxpr, moves: Mapping[JaxprEqn, Move]) -> Iterator[tuple[Jaxpr
         factors = move.eqn.params["product"].by_role(move.eqn.invars)
         for role in "ba":  # A product has one scaled factor.
             parts = _parts(factors[role], graph, follow)
-            if parts and (scaled := _scaled(move, role, parts)) and _may_gain(scaled.eqn):
+            if parts and (scaled := _scaled(move, role, parts)) and _may_gain(scaled.eqn, move.eqn):
                 least = [min(part, key=lambda x: x.atom.aval.size) for part in parts]
                 yield dot, scaled, [eqn for source in least for eqn in source.path]
                 break
@@ -82,7 +82,7 @@ def _parts(factor: Any, graph: Graph, follow: Callable[[Source], Trail]) -> list
 
     def operands(name: str, result: Source) -> list[Trail]:
         eqn = graph.maker(result.atom)
-        # Whatever is rounded on the way from there is computed at least as accurately.
+        # A product widens in f32 at most, unless it is in f64. Only a difference may be of integers.
         finer = all(x in _WIDE and x.itemsize <= max(aval.dtype.itemsize, 4) for x in result.types[name == "sub" :])
         if eqn is None or eqn.primitive.name != name or not finer:
             return []
@@ -155,7 +155,7 @@ def _scaled(move: Move, role: str, parts: Sequence[Trail]) -> Move | None:
         return None
 
     stored, *own = ("".join(labels[digit.axis] for digit in x.digits) for x in (codes, *tables))
-    order = labels if stored == drop(labels, drop(labels, stored)) else drop(labels, stored) + stored
+    order = labels if stored == keep(labels, stored) else drop(labels, stored) + stored
     blocks = tuple((labels[axis], step) for axis, step in sorted(steps.items()) if step != 1)
     atoms = product.by_role(move.eqn.invars)
     scaling = Scaling(role, blocks, atoms[role].aval.dtype)
@@ -179,8 +179,8 @@ def _operand(x: Source, shape: Sequence[int], at: JaxprEqn, eqns: list[JaxprEqn]
     return inlining.reshape(atom, shape, at, eqns)
 
 
-def _may_gain(eqn: JaxprEqn) -> bool:
-    """Otherwise the factor stays as the program makes it."""
+def _may_gain(eqn: JaxprEqn, plain: JaxprEqn) -> bool:
+    """Whether a scaled product may beat `plain`, which reads the factor as the program makes it."""
     product = eqn.params["product"]
     avals, factor = product.by_role(avals_of(*eqn.invars)), product.scaling.factor
     if product.config.batch_invariant:  # Sizes must not decide what is rounded.
@@ -193,5 +193,11 @@ def _may_gain(eqn: JaxprEqn) -> bool:
     other = math.prod(size for size in avals[drop("ab", factor)].shape if isinstance(size, int))
     if not product.ragged and avals[factor].size < 2 * other:
         return False
+    # With no blocks and no batch, XLA applies the scales inside its own dot on a GPU, so only splitting K can gain.
+    labels, wide = product.labels, plain.params["product"]
+    if not (product.scaling.steps or product.ragged or drop(keep(labels["a"], labels["b"]), product.summed)):
+        by_term = any(keep(labels[table], product.summed) for table in product.tables)
+        if by_term or isinstance(route(wide, wide.by_role(avals_of(*plain.invars)), "cuda"), str):
+            return False
     direct, explicit = Absorbed(product, {}, avals, NO_FACTS), product.sharding is not None
     return any(not isinstance(best_route(direct, platform, explicit=explicit)[2], str) for platform in PLATFORMS)

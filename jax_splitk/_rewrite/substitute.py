@@ -108,6 +108,6 @@ def _for_checkify(product: JaxprEqn) -> list[JaxprEqn]:
     with product.ctx.manager:
         eqns = jax.make_jaxpr(show_to_checkify)(result.aval).eqns
     return [
-        product.replace(primitive=eqn.primitive, params=eqn.params, invars=[result], outvars=[Var(eqn.outvars[0].aval)])
+        product.replace(primitive=eqn.primitive, params=eqn.params, invars=[result], outvars=[Var(result.aval)])
         for eqn in eqns
     ]

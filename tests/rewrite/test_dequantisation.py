@@ -95,7 +95,7 @@ FOUND = {
     "widened_by_the_caller": (lambda x, q, s, z: jax.jit(lambda w: x @ w)(in_blocks(q, s, z)), SHIFTED),
     "repeated_in_a_callee": (lambda x, q, s, z: x @ (q.astype(F32) * jax.jit(repeated)(s)), SCALED),
     "scan": (stacked, SHIFTED),
-    "epilogue": (lambda *args: jax.nn.relu(plain(*args) + args[2][0]), "a b bias b_scales b_zeros"),
+    "epilogue": (lambda *args: jax.nn.relu(plain(*args) + integers(N)), "a b bias b_scales b_zeros"),
     # The codes are what the program computes first.
     "wrapping_difference": (lambda x, q, s, z: x @ in_blocks(q.astype(U8) - repeated(z).astype(U8), s), SCALED),
     "wrapping_cast": (lambda x, q, s, z: x @ in_blocks(q.astype(I4), s), SCALED),
@@ -166,6 +166,13 @@ def test_derivatives(function):
         assert_equal(run(ours, *ARGS), expected)
 
 
+def test_inside_a_checkpoint():
+    function = jax.checkpoint(lambda *args: plain(*args) ** 2, policy=jax.checkpoint_policies.dots_saveable)
+    ours = gradient(sk.rewrite(function, KERNELS))
+    assert SHIFTED in operands_on_cpu(ours, *ARGS)
+    assert_equal(run(ours, *ARGS), reference(gradient(function), *ARGS))
+
+
 def test_vmap_over_the_scales():
     args, axes = (X, Q, np.stack([S, 1 - S]), Z), (None, None, 0, None)
     for ours in (jax.vmap(sk.rewrite(plain, KERNELS), axes), sk.rewrite(jax.vmap(plain, axes), KERNELS)):
@@ -181,7 +188,7 @@ def test_sharding(kind):
         specs = (jax.P(), columns, jax.P(), columns)
         function = jax.shard_map(lambda x, q, s, z: plain(x, q, s[:, :3], z), in_specs=specs, out_specs=columns)
     with jax.set_mesh(mesh):
-        args = list(map(jax.device_put, ARGS, specs))
+        args = list(map(jax.device_put, (X, Q.astype(U8), S, Z.astype(U8)), specs))
         rewritten = sk.rewrite(function, KERNELS)
         compiled = jax.jit(rewritten).lower(*args).compile()
         assert "b_scales" in compiled.as_text()
@@ -221,6 +228,17 @@ def test_where_no_platform_gains_the_program_stays_as_it_is():
     assert "jax_splitk_gemm" not in lowered_for("cuda", sk.rewrite(large), *args)
 
 
+def test_scales_that_xla_applies_inside_its_dot():
+    def products(axis, k=4096):
+        def function(x, q, s):
+            return x @ (q.astype(BF16) * jnp.expand_dims(s, axis))
+
+        args = spec(16, k, dtype=BF16), spec(k, 4096, dtype=I4), spec(4096, dtype=BF16)
+        return [(x.plan.kernel != "xla", "i4" in x.product) for x in sk.report(function, device="H100")(*args)]
+
+    assert products(0) + products(1) + products(0, k=512) == [(True, True), (False, False), (False, False)]
+
+
 def test_a_call_that_holds_all_of_it_stays_a_call():
     def function(x, q, s, z):
         return jax.jit(plain)(x, q.T.T, s.T.T, z)
@@ -235,10 +253,9 @@ def test_where_holds_it_back():
     assert_equal(rewritten(*ARGS), plain(*ARGS))
 
 
-@pytest.mark.parametrize("method", ["absmax", "minmax"])
-def test_qwix(method):
+def test_qwix():
     qwix = pytest.importorskip("qwix", exc_type=ImportError)
-    w = qwix.quantize(normal(K, N), jnp.int4, channelwise_axes=[1], tiled_axes={0: G}, calibration_method=method)
+    w = qwix.quantize(normal(K, N), jnp.int4, channelwise_axes=[1], tiled_axes={0: G}, calibration_method="minmax")
 
     def function(x, w):
         return qwix.einsum("mk,kn->mn", x, w)

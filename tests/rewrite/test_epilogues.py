@@ -48,7 +48,7 @@ def gated(x, w, v, r):
 FOLDED = {
     "everything": (layer, "a factor, an addend, a bias, silu"),
     "literals": (lambda x, w, v, r: 2 + 0.5 * (x @ w), "a factor, a bias"),
-    "rows": (lambda x, w, v, r: jax.nn.relu(x @ w * r[:1].reshape(6) + v), "a factor, a bias, relu"),
+    "rows": (lambda x, w, v, r: jax.nn.relu(x @ w * R[:, :1] + v), "a factor, a bias, relu"),
     "transposed": (lambda x, w, v, r: jax.nn.gelu(r.T + (x @ w).T * v[:, None]), "a factor, an addend, gelu"),
     "casts": (lambda x, w, v, r: (x @ w + v).astype(BF16) + r.astype(BF16), "a bias, an addend"),
     "gate": (gated, "a factor", "a bias, silu"),
