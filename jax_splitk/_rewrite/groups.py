@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._lowering.route import PLATFORMS, may_fall_back
 from jax_splitk._lowering.sharing import shared_calls
-from jax_splitk._product.labels import avals_of
+from jax_splitk._product.labels import avals_of, drop
 from jax_splitk._rules.jaxpr_values import Scope
 from jax_splitk._rules.planning import absorb_equation
 from jax_splitk._rules.primitive import product_p
@@ -20,6 +20,7 @@ from jax_splitk._rules.primitive import product_p
 _FARTHEST = 256
 _MOST_MEMBERS = 8
 _LEAST_K = 1024  # No platform splits a shorter one.
+_MOST_COLUMNS = 256  # Nor does any merge products with a wider factor.
 
 
 def gather(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn]) -> tuple[list[JaxprEqn], list[list[JaxprEqn]]]:
@@ -54,6 +55,10 @@ def _kind(eqn: JaxprEqn) -> Hashable:
         return None
     sizes = product.sizes(product.by_role(avals_of(*eqn.invars)))
     if not all(isinstance(size, int) for size in sizes.values()):
+        return None
+    a, b = product.labels["a"], product.labels["b"]
+    widths = ([sizes[label] for label in own if sizes[label] != 1] for own in (drop(a, b), drop(b, a)))
+    if any(min(own, default=1) > _MOST_COLUMNS for own in widths):
         return None
     k = math.prod(sizes[label] for label in product.summed)
     return (k, product.dtype, eqn.ctx) if k >= _LEAST_K else None
