@@ -58,9 +58,11 @@ def _apply(eqn: JaxprEqn, inputs: Sequence[Any]) -> Any:
 
 
 def _multiply(product: Product, operands: dict[str, Any]) -> jax.Array:
-    """A product has one scaled factor, so of two the smaller is widened."""
+    """A product has one scaled factor, so of two the smaller is widened. Invariant bits cannot depend on sizes."""
     readable = [role for role in product.factors if _can_read(product, role, operands[role])]
-    factor = max(readable, key=lambda role: nominal_size(operands[role].shape), default=None)
+    if not product.config.batch_invariant:
+        readable.sort(key=lambda role: nominal_size(operands[role].shape))
+    factor = readable[-1] if readable else None
     arrays = {role: x if role == factor else _widened(x) for role, x in operands.items()}
     if factor is None:
         return bind(product, arrays)

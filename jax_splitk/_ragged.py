@@ -114,4 +114,4 @@ def _ragged(
         if not is_float(bias.dtype) or not is_float(product.dtype):
             raise TypeError(f"bias and the result must have real floating types, got {bias.dtype} and {product.dtype}")
         product, operands["bias"] = product.with_input("bias", product.labels["b"][::2]), bias
-    return bind(product, operands)
+    return bind(product.replace(bounds_sizes=True), operands)

@@ -131,6 +131,8 @@ class Product:
         makings: The role of each factor whose history `rewrite` has seen, and what it takes to put it in memory.
         loads: Only lowering makes a product that has any, so no other rule of the primitive meets one. Their arrays
             come last in `inputs`.
+        bounds_sizes: XLA too must take sizes that are out of range as the kernels do, which costs it a launch. One of
+            JAX's own ragged products promises nothing for those.
         group: If not 0, `rewrite` has put it next to products with the same number, which may share a call with it.
         written: For an epilogue that `rewrite` has folded, the program's own steps, each with the type that it is done
             in: "cast", the role of an operand, or "activation". The first is the cast of the sum. Outside a kernel they
@@ -153,6 +155,7 @@ class Product:
     loads: tuple[Load, ...] = ()
     scaling: Scaling | None = None
     ragged: Ragged | None = None
+    bounds_sizes: bool = False
     group: int = 0
     written: tuple[tuple[str, np.dtype], ...] = ()
 
@@ -182,6 +185,11 @@ class Product:
         """The roles of the scales and of any zeros."""
         scaling = self.scaling
         return [role for role in (scaling.scales, scaling.zeros) if role in self.labels] if scaling else []
+
+    @property
+    def coded(self) -> list[str]:
+        """The roles of the codes and of their tables."""
+        return [self.scaling.factor, *self.tables] if self.scaling else []
 
     @property
     def grouped(self) -> str:

@@ -111,13 +111,13 @@ def total(product: Product, operands: Arrays) -> tuple[jax.Array, str]:
     # Some back ends have an instruction for the usual forms, which adds the sizes up in 32 bits.
     usual = len(x) == len(drop(y, group)) == 2 and keep(x, y) == product.summed and len(product.summed) == 1
     fits = isinstance(sizes[cut], int) and 0 < sizes[cut] * held < 2**31
-    if usual and fits and given.shape == (held,) and GROUP_OFFSET not in labels:
+    if usual and (fits or not product.bounds_sizes) and given.shape == (held,) and GROUP_OFFSET not in labels:
         numbers = lax.RaggedDotDimensionNumbers(
             (([x.index(product.summed)], [y.index(product.summed)]), ([], [])),
             lhs_ragged_dimensions=[x.index(cut)],
             rhs_group_dimensions=[y.index(group)] if group in y else [],
         )
-        bounded = jnp.clip(as_int32(given), 0, sizes[cut])
+        bounded = jnp.clip(as_int32(given), 0, sizes[cut]) if product.bounds_sizes else given
         result = lax.ragged_dot_general(
             operands[lhs], operands[rhs], bounded, numbers, product.precision, product.preferred
         )

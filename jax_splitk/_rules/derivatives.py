@@ -48,9 +48,18 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, product: Prod
     if not dots or not is_inexact(product.dtype):
         result = bind(product, operands)
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return _jvp_in(product, operands, dots)
+
+
+def _jvp_in(product: Product, operands: dict[str, jax.Array], dots: Arrays) -> tuple[jax.Array, jax.Array]:
     if product.written:
         varying = {role: operands[role] for role in dots}
         return jax.jvp(lambda varying: bind_as_written(product, operands | varying), (varying,), (dots,))
+    of_codes = {role: dot for role, dot in dots.items() if role in product.coded}
+    if 0 < len(of_codes) < len(dots):  # Only their own term needs the weights widened.
+        parts = of_codes, {role: dot for role, dot in dots.items() if role not in of_codes}
+        (result, first), (_, second) = (_jvp_in(product, operands, part) for part in parts)
+        return result, first + second
     if steps := _in_steps(product, dots):
         varying, derived = (
             {role: operands[role] for role in dots},
@@ -71,7 +80,7 @@ def _in_steps(product: Product, varying: Collection[str]) -> Callable[[Product, 
     """An equal function of simpler products, where the derivatives in these operands are best taken from one."""
     if product.written:
         return bind_as_written
-    if product.scaling and {product.scaling.factor, *product.tables}.intersection(varying):
+    if any(role in varying for role in product.coded):
         return lambda product, operands: bind(*without_scaling(product, operands))
     return _with_bias_apart if product.ragged and product.has_epilogue else None
 

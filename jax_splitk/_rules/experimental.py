@@ -55,7 +55,7 @@ def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) 
 def _widened(product: Product, terms: dict[str, list[Any]]) -> tuple[Product, dict[str, list[Any]]]:
     assert product.scaling
     factor, fixed = product.scaling.factor, {role: x[0] for role, x in terms.items()}
-    varying = {role: terms[role] for role in (factor, *product.tables) if is_inexact(fixed[role].dtype)}
+    varying = {role: terms[role] for role in product.coded if is_inexact(fixed[role].dtype)}
 
     def widen(*arrays: jax.Array) -> jax.Array:
         return without_scaling(product, fixed | dict(zip(varying, arrays, strict=True)))[1][factor]

@@ -182,3 +182,19 @@ def test_the_default_config_takes_decoding_and_leaves_prefill(platform):
     decoding, prefill = (sk.plan(spec(m, 4096, dtype=BF16), w, trans_b=True, device=platform) for m in (8, 2048))
     assert "takes in block scales" in decoding.reason
     assert decoding.kernel != "xla" == prefill.kernel
+
+
+def test_beside_the_gradient_for_the_scales_that_for_the_activations_reads_the_codes():
+    def loss(x, scales):
+        return sk.matmul(x, sk.Quantized(W.values, scales, W.zeros).T, config=KERNELS).sum()
+
+    gradients = jax.grad(loss, (0, 1))
+    assert sorted(operands_on_cpu(gradients, X, W.scales)) == [SCALED, "v1"]
+    assert_equal(run(gradients, X, W.scales)[0], (np.ones((4, 32)) @ DENSE).astype(BF16))
+
+
+def test_of_two_the_invariant_mode_reads_the_right_one_at_any_batch():
+    def product(x):
+        return sk.matmul(x, W.T, config=sk.Config(batch_invariant=True))
+
+    assert [operands_on_cpu(product, small((m, 256), (1, 64))[0]) for m in (4, 64)] == [[SCALED]] * 2
