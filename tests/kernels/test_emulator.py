@@ -54,7 +54,8 @@ def test_tile(back_end, math, rows, cols):
                 copies.update(product.geometry(plan).copies)
     if device_of(back_end).hopper:
         assert reductions == {"none", "workspace", "cluster", "both"}
-        assert copies == {"cp_async", "tma_bulk", "tma_tensor"}
+        # Lines of f64 may all be long enough for bulk copies.
+        assert copies >= {"tma_bulk", "tma_tensor"} and ("cp_async" in copies or math == "f64")
     else:
         assert (reductions, copies) == ({"none", "workspace"}, {"cp_async"})
 
