@@ -12,11 +12,13 @@ const void* StagedWgmmaKernel(const Tile& tile);
 const void* MmaKernel16Bit(const Tile& tile);
 const void* MmaKernel8Bit(const Tile& tile);
 const void* MmaKernelWide(const Tile& tile);
+const void* MmaKernelRagged(const Tile& tile);
 const void* FusedMmaKernel(const Tile& tile);
 const void* ScaledMmaKernel(const Tile& tile);
 const void* FmaKernel(DType operands);
 const void* GemvKernel(DType operands);
 const void* ReduceWorkspaceKernel(DType accumulator, bool tree);
+const void* ReduceGroupsKernel(DType accumulator);
 const void* ReducePartialsKernel(DType partials);
 
 // Its block size limit is kHopperMark if the code that the driver loaded has Hopper's instructions.
@@ -28,8 +30,7 @@ template <class Instantiate, int... kIndex>
 const void* FindTile(const Tile& tile, Instantiate instantiate, std::integer_sequence<int, kIndex...>) {
   const void* const kernels[] = {instantiate(std::integral_constant<int, kIndex>{})...};
   for (int i = 0; i < kTileCount; ++i) {
-    const Tile& t = kTiles[i];
-    if (t.kernel == tile.kernel && t.math == tile.math && t.rows == tile.rows && t.cols == tile.cols) return kernels[i];
+    if (kTiles[i] == tile) return kernels[i];
   }
   return nullptr;
 }

@@ -149,6 +149,26 @@ struct ScaledParams : StagedParams {
   TableSource tables[2];  // Scales and zeros. Without zeros, both are the scales.
 };
 
+// How blocks find their items (layout/items.h).
+struct GroupParams {
+  const int32_t *sizes, *offset;  // Without an offset, null.
+  int64_t size_stride;
+  int count, extent;
+  int per_thread;  // Of the groups, with the rest of the axis as one more.
+  bool along_k, invariant;
+  uint32_t held, entries;  // `entries` leaves out the groups' axis.
+  uint32_t marks, slots;
+  Divisor items, length;
+  Divisor run_units;  // The most in a run of a chunk.
+  int64_t sizes_stride[kMaxBatchAxes], offset_stride[kMaxBatchAxes];
+};
+
+template <class Dense>
+struct RaggedParams : Dense {
+  GroupParams groups;
+};
+static_assert(sizeof(RaggedParams<ScaledParams>) <= 4096);
+
 struct GemvParams {
   TileOrder order;
   uint32_t tiles;
@@ -171,6 +191,17 @@ struct WorkspaceParams {
 };
 
 constexpr int kTreeTermsPerLane = 9;  // What a lane loads at once.
+
+// Grid x is (batch entry, owner, block). An owner is an item of columns or a mark of K.
+struct GroupReduceParams {
+  Divisor blocks, owners;
+  int log2_ways;  // Warps that share a fragment.
+  int terms;      // Of an item of columns.
+  GroupParams groups;
+  Destination to;
+};
+
+constexpr int kGroupTermsAtOnce = 8;  // What a lane loads at once, of f32.
 
 // A block is several sets of threads. Each set adds one stretch of the terms, and the stretches are then added in
 // order.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "ffi/layout/tiles.h"
 
@@ -38,6 +39,9 @@ struct Formats {
 #define SPLITK_HALVES(type)                                                                                 \
   SPLITK_SAME(type, type, kRowPairs, kRowPairs), SPLITK_SAME(type, type, kMnMajorElements, kMnMajorElements),   \
   SPLITK_SAME(type, type, kMnMajorMatrices, kKMajorElements)
+#define SPLITK_ALIGNED(type)                                                                                        \
+  SPLITK_SAME(type, type, kMnMajorMatrices, kKMajorMatrices), SPLITK_SAME(type, type, kKMajorMatrices, kKMajorMatrices), \
+  SPLITK_SAME(type, type, kMnMajorMatrices, kMnMajorMatrices)
 #define SPLITK_WEIGHTS(math, a, b) \
   SPLITK_PAIR(math, a, kMnMajorMatrices, b, kKMajorMatrices), SPLITK_PAIR(math, a, kPermuted, b, kPermuted)
 #define SPLITK_BYTES(math, type) \
@@ -63,15 +67,32 @@ constexpr Formats kCommonFormats[] = {
     SPLITK_BYTES(kFp8, kE4M3),
     SPLITK_BYTES(kInt8, kI8),
 };
+
+// Ragged tiles have these instead. They take the aligned operands that a dense product gives to wgmma.
+constexpr Formats kRaggedFormats[] = {
+    SPLITK_ALIGNED(kF16),
+    SPLITK_ALIGNED(kBF16),
+    SPLITK_SAME(kTf32, kF32, kRowPairs, kRowPairs),
+    SPLITK_SAME(kTf32, kF32, kMnMajorElements, kMnMajorElements),
+    SPLITK_SAME(kTf32, kF32, kRowPairs, kDepthPairs),
+    SPLITK_SAME(kTf32, kF32, kDepthPairs, kDepthPairs),
+    SPLITK_SAME(kF64, kF64, kMnMajorElements, kMnMajorElements),
+};
 // clang-format on
 
 #undef SPLITK_PAIR
 #undef SPLITK_SAME
 #undef SPLITK_HALVES
+#undef SPLITK_ALIGNED
 #undef SPLITK_WEIGHTS
 #undef SPLITK_BYTES
 
 constexpr int kCommonFormatCount = sizeof(kCommonFormats) / sizeof(Formats);
+static_assert(sizeof(kRaggedFormats) <= sizeof(kCommonFormats));
+
+constexpr std::span<const Formats> CommonFormats(bool ragged) {
+  return ragged ? std::span<const Formats>(kRaggedFormats) : kCommonFormats;
+}
 
 // Stands for an index: the loop in which B is A.
 constexpr int kReadOnce = kCommonFormatCount;
@@ -80,12 +101,12 @@ constexpr int kReadOnce = kCommonFormatCount;
 // weights on B.
 constexpr int kUsualLoads = kReadOnce + 1, kUsualBF16Loads = kReadOnce + 2;
 
-// In kCommonFormats, or -1.
-constexpr int CommonIndex(Math math, Format a, Format b) {
+// In the tile's CommonFormats, or -1.
+constexpr int CommonIndex(const Tile& tile, Format a, Format b) {
   const auto same = [](Format x, Format y) { return x.dtype == y.dtype && x.reading == y.reading; };
-  for (int i = 0; i < kCommonFormatCount; ++i) {
-    const Formats& common = kCommonFormats[i];
-    if (common.math == math && same(common.a, a) && same(common.b, b)) return i;
+  for (int i = 0; i < std::ssize(CommonFormats(tile.ragged)); ++i) {
+    const Formats& common = CommonFormats(tile.ragged)[i];
+    if (common.math == tile.math && same(common.a, a) && same(common.b, b)) return i;
   }
   return -1;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ffi/layout/items.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/swizzle.h"
 #include "ffi/layout/tiles.h"
@@ -14,6 +15,11 @@ constexpr int kLargestSeparateSums = 36 * 1024;
 
 bool Triangular(const Plan& plan) { return plan.mirror && plan.tile_rows == plan.tile_cols; }
 
+// Of one batch entry, or of one item.
+int64_t TilesAcross(const Problem& problem, const Plan& plan) {
+  return problem.ragged.cut == Cut::kN ? 1 : CeilDiv(problem.n, plan.tile_cols);
+}
+
 int BlockRegisters(const Problem& problem, const Plan& plan) {
   const Tile tile = TileOf(problem, plan);
   const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
@@ -23,10 +29,11 @@ int BlockRegisters(const Problem& problem, const Plan& plan) {
 // Whether a stage's copies start with an instruction or two.
 bool AtOnce(const StagedOperand& o) { return o.copy == Copy::kTmaTensor || (o.copy == Copy::kTmaBulk && o.flat); }
 
-// Whether each batch entry has data of its own.
+// Whether each batch entry has data of its own. Groups along K do, though their axis has no stride.
 bool Unshared(const Problem& problem, Role role) {
   const int64_t* strides = problem.batch.stride[role];
-  return std::count(strides, strides + problem.batch.rank, 0) == 0;
+  return std::count(strides, strides + problem.batch.rank, 0) ==
+         (problem.ragged.cut == Cut::kK && problem.ragged.held > 1);
 }
 
 StagedOperand Widest(const std::vector<Part>& parts, Role role) {
@@ -74,9 +81,10 @@ void PlaceSums(const Plan& plan, Geometry& g) {
 }  // namespace
 
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
-  const int64_t tiles =
-      problem.entries * TileOrder::Count(RoundUp(CeilDiv(problem.m, plan.tile_rows), 1 + plan.multicast),
-                                         CeilDiv(problem.n, plan.tile_cols), Triangular(plan));
+  const int64_t entries =
+      problem.ragged.present() ? problem.entries / problem.ragged.held * ItemsOf(problem, plan).count : problem.entries;
+  const int64_t tiles = entries * TileOrder::Count(RoundUp(CeilDiv(problem.m, plan.tile_rows), 1 + plan.multicast),
+                                                   TilesAcross(problem, plan), Triangular(plan));
   return plan.kernel == Kernel::kGemv ? CeilDiv(tiles, kGemvWarps) : tiles;
 }
 
@@ -107,7 +115,7 @@ int64_t ClusterCapacity(const Device& device, int cluster, int resident) {
 Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   Geometry g;
   g.tiles_m = CeilDiv(problem.m, plan.tile_rows);
-  g.tiles_n = CeilDiv(problem.n, plan.tile_cols);
+  g.tiles_n = TilesAcross(problem, plan);
   g.triangular = Triangular(plan);
   g.blocks = BlocksPerSlice(problem, plan);
   if (plan.kernel == Kernel::kGemv) {
@@ -146,7 +154,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     }
     g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
                     (g.a.format.reading == Reading::kMnMajorMatrices && g.a.element_bytes == 1);
-    if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(MathOf(problem, plan.kernel), g.a.format, g.b.format);
+    if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(TileOf(problem, plan), g.a.format, g.b.format);
     if (plan.kernel == Kernel::kScaledMma) g.common_index = ScaledLoopIndex(problem, plan, g.b);
     if (one_part && parts == 1 && TileOf(problem, plan).reads_once()) g.common_index = kReadOnce;
   }
@@ -165,6 +173,9 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   g.a.evict_first = Unshared(problem, kA) && (in_step || (g.tiles_n == 1 && (!plan.mirror || one_part)));
   g.b.evict_first = Unshared(problem, kB) && (in_step || (g.tiles_m == 1 + plan.multicast && !plan.mirror));
 
+  // A group of several items reads its weights again.
+  if (problem.ragged.cut == Cut::kN && kPopularShares * EvenGroups(problem).n > plan.tile_cols) g.a.evict_first = false;
+
   if (!g.parts.empty()) PlaceParts(problem, one_part, g);
   if (plan.kernel == Kernel::kScaledMma) PlaceTables(problem, plan, g);
 
@@ -174,7 +185,9 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   } else if (sources == 1 && plan.kernel == Kernel::kWgmma && !plan.mirror &&
              (problem.epilogue.plain || (TileOf(problem, plan).fuses_epilogue() && !problem.epilogue.c.present))) {
     g.exit = Exit::kToOutput;
-  } else {
+  }
+  // A group that is one chunk of K leaves through shared memory in any plan.
+  if (g.exit == Exit::kThroughShared || problem.ragged.cut == Cut::kK) {
     const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);
     const int fragment_bytes = kFragmentRows * kFragmentCols * SizeOf(problem.accumulator());
     g.sums_bytes = CeilDiv(fragments, plan.cluster) * sources * fragment_bytes;
@@ -189,6 +202,12 @@ void FitStages(const Problem& problem, int shared_bytes, int most_stages, Plan& 
   const int64_t most = std::min<int64_t>({room / g.stage_bytes, CeilDiv(slice_k, plan.stage_k), most_stages});
   plan.stages = static_cast<int>(std::max<int64_t>(most, slice_k > plan.stage_k ? 2 : 1));
   PlaceSums(plan, g);
+}
+
+int64_t WorkspaceBytes(const Problem& problem, const Plan& plan) {
+  if (!plan.workspace) return 0;
+  const int groups = problem.ragged.cut == Cut::kK ? 1 : plan.slices / plan.cluster;
+  return groups * WorkspaceBytesPerGroup(problem.ragged.present() ? SlotsOf(problem, plan) : problem);
 }
 
 int64_t WorkspaceBytesPerGroup(const Problem& problem) {

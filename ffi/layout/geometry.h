@@ -25,10 +25,10 @@ constexpr int kMaxStages = 12;
 enum class Exit : uint8_t { kThroughShared, kToWorkspace, kToOutput };
 
 struct Geometry {
-  int64_t tiles_m = 0, tiles_n = 0;
-  bool triangular = false;      // Tiles below the diagonal do not exist.
-  bool share_diagonal = false;  // A tile on the diagonal reads B from A's part of the stage.
-  int64_t blocks = 0;           // Per slice.
+  int64_t tiles_m = 0, tiles_n = 0;  // Of a batch entry, or of a ragged call's item.
+  bool triangular = false;           // Tiles below the diagonal do not exist.
+  bool share_diagonal = false;       // A tile on the diagonal reads B from A's part of the stage.
+  int64_t blocks = 0;                // Per slice.
   int threads = 0;
   StagedOperand a, b;       // For the fused kernel, the widest of each operand's parts.
   std::vector<Part> parts;  // For the fused kernel.
@@ -62,7 +62,9 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan);
 // Sets the number of stages to the most that fit in `shared_bytes` and that a slice can use, up to `most_stages`.
 void FitStages(const Problem& problem, int shared_bytes, int most_stages, Plan& plan, Geometry& geometry);
 
-// Bytes of workspace for one set of sums.
+int64_t WorkspaceBytes(const Problem& problem, const Plan& plan);
+
+// Bytes of workspace for one set of sums of a dense problem.
 int64_t WorkspaceBytesPerGroup(const Problem& problem);
 
 }  // namespace splitk

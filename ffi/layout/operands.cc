@@ -4,6 +4,7 @@
 #include <array>
 #include <tuple>
 
+#include "ffi/layout/items.h"
 #include "ffi/layout/partition.h"
 
 namespace splitk {
@@ -124,7 +125,7 @@ bool MnMajor(const Matrix& operand) { return operand.col_stride > 1 || operand.r
 
 bool Aligned(const Problem& problem, Role role, int bytes) {
   const Matrix& matrix = role == kA ? problem.a : problem.b;
-  int64_t strides = MnMajor(matrix) ? matrix.col_stride : matrix.row_stride;
+  int64_t strides = (MnMajor(matrix) ? matrix.col_stride : matrix.row_stride) | CutsLines(problem, role);
   for (int axis = 0; axis < problem.batch.rank; ++axis) strides |= problem.batch.stride[role][axis];
   return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % bytes == 0;
 }
@@ -195,7 +196,7 @@ StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int ti
       static_cast<int>(operand.mn_major ? std::min(plan.stage_k, kUnit) : std::min<int64_t>(rows, tile));
   const bool boxes = plan.tma && operand.aligned && Mappable(problem, role) && operand.box_lines <= kMaxBox &&
                      operand.pitch / size >> operand.log2_packing <= kMaxBox;
-  if (operand.mn_major && operand.line_stride == operand.line_bytes) {
+  if (operand.mn_major && operand.line_stride == operand.line_bytes && !CutsLines(problem, role)) {
     const int tolerated = std::max(FreeConflicts(operand), Conflicts(operand, operand.pitch));
     operand.flat = plan.kernel == Kernel::kFma || operand.line_bytes < (plan.tma && !boxes ? kMostFlatLine : 64) ||
                    Conflicts(operand, operand.line_bytes) <= tolerated;

@@ -57,7 +57,7 @@ struct StagedOperand {
 
 bool MnMajor(const Matrix& operand);
 
-// Whether the operand, its lines and its batch entries all start on multiples of `bytes`.
+// Whether the operand, its lines, its batch entries and its groups all start on multiples of `bytes`.
 bool Aligned(const Problem& problem, Role role, int bytes = 16);
 
 // The operand's least batch stride, or 0 if it has one entry. In a dense array it divides the others.

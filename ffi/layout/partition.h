@@ -31,6 +31,8 @@ class Runs {
   SPLITK_INLINE Runs(int units, const Divisor& count)
       : count_(count.value()), quotient_(count.Divide(units)), remainder_(units - quotient_ * count_) {}
 
+  SPLITK_INLINE Runs(int units, int count) : count_(count), quotient_(units / count), remainder_(units % count) {}
+
   SPLITK_INLINE int count() const { return count_; }
 
   SPLITK_INLINE int Next() {
@@ -68,11 +70,11 @@ inline int RunsPerSlice(int64_t k, int slices, int run_units) {
 
 // The number of runs in a batch-invariant sum. Up to K = 32768 they fit one portable cluster; beyond, there are enough
 // of them to occupy a GPU with one output tile, and never more than can be slices.
-inline int InvariantRuns(int64_t k) {
+SPLITK_INLINE int InvariantRuns(int64_t k) {
   const int64_t units = CeilDiv(k, kUnit);
   if (units <= 4 * kMaxRunUnits) return static_cast<int>(std::clamp<int64_t>(units / 8, 1, 4));
   if (units <= 8 * kMaxRunUnits) return 8;
-  const int64_t bounded = std::min<int64_t>(CeilDiv(units, kMaxRunUnits), kMaxSlices);
+  const int64_t bounded = std::min<int64_t>(CeilDiv(units, kMaxRunUnits), int64_t{kMaxSlices});
   return static_cast<int>(std::max(std::min<int64_t>(units / 16, 128), bounded));
 }
 

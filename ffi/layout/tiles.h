@@ -43,6 +43,9 @@ struct Tile {
   Kernel kernel;
   Math math;
   int rows, cols;
+  bool ragged = false;  // Its blocks find their work from group sizes.
+
+  bool operator==(const Tile&) const = default;
 
   constexpr int accumulator_registers() const {
     return (OnMmaSync(kernel) ? rows * cols / 32 : cols / 2) * (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
@@ -115,6 +118,11 @@ struct Tile {
 #define SPLITK_FITTED_TILES(math) SPLITK_MMA(math, 16, 16), SPLITK_MMA(math, 32, 32), SPLITK_MMA(math, 48, 40)
 #define SPLITK_FUSED(math, rows, cols) {Kernel::kFusedMma, math, rows, cols}
 #define SPLITK_FUSED_TILES(math) SPLITK_FUSED(math, 16, 16), SPLITK_FUSED(math, 32, 32)
+#define SPLITK_RAGGED(math, rows, cols) {Kernel::kMma, math, rows, cols, true}
+#define SPLITK_RAGGED_HALVES(math) \
+  SPLITK_RAGGED(math, 32, 8), SPLITK_RAGGED(math, 32, 16), SPLITK_RAGGED(math, 64, 32)
+#define SPLITK_RAGGED_WIDE(math) SPLITK_RAGGED(math, 16, 16), SPLITK_RAGGED(math, 32, 32)
+#define SPLITK_RAGGED_SCALED(math, cols) {Kernel::kScaledMma, math, 32, cols, true}
 #define SPLITK_SCALED(math, cols) {Kernel::kScaledMma, math, 32, cols}
 #define SPLITK_SCALED_TILES(math) \
   SPLITK_SCALED(math, 8), SPLITK_SCALED(math, 16), SPLITK_SCALED(math, 32), SPLITK_SCALED(math, 64)
@@ -144,6 +152,10 @@ constexpr Tile kTiles[] = {
     SPLITK_FUSED_TILES(Math::kTf32), SPLITK_FUSED(Math::kTf32, 48, 40), SPLITK_FUSED_TILES(Math::kTf32x3),
     SPLITK_FUSED_TILES(Math::kF64), SPLITK_FUSED(Math::kF64, 48, 24),
     SPLITK_SCALED_TILES(Math::kF16), SPLITK_SCALED_TILES(Math::kBF16),
+    SPLITK_RAGGED_HALVES(Math::kF16), SPLITK_RAGGED_HALVES(Math::kBF16),
+    SPLITK_RAGGED_WIDE(Math::kTf32), SPLITK_RAGGED(Math::kTf32, 48, 40),
+    SPLITK_RAGGED_WIDE(Math::kTf32x3), SPLITK_RAGGED_WIDE(Math::kF64),
+    SPLITK_RAGGED_SCALED(Math::kF16, 16), SPLITK_RAGGED_SCALED(Math::kBF16, 8), SPLITK_RAGGED_SCALED(Math::kBF16, 16),
 };
 // clang-format on
 
@@ -156,6 +168,10 @@ constexpr Tile kTiles[] = {
 #undef SPLITK_FITTED_TILES
 #undef SPLITK_FUSED
 #undef SPLITK_FUSED_TILES
+#undef SPLITK_RAGGED
+#undef SPLITK_RAGGED_HALVES
+#undef SPLITK_RAGGED_WIDE
+#undef SPLITK_RAGGED_SCALED
 #undef SPLITK_SCALED
 #undef SPLITK_SCALED_TILES
 
@@ -171,8 +187,13 @@ constexpr bool WgmmaTakes(DType a, DType b, bool b_mn_major) {
   return false;
 }
 
+// The one on mma.sync that reads the problem's operands.
+inline Kernel KernelOf(const Problem& problem) {
+  return problem.is_scaled() ? Kernel::kScaledMma : problem.has_loads() ? Kernel::kFusedMma : Kernel::kMma;
+}
+
 inline Tile TileOf(const Problem& problem, const Plan& plan) {
-  return {plan.kernel, MathOf(problem, plan.kernel), plan.warp_rows, plan.warp_cols};
+  return {plan.kernel, MathOf(problem, plan.kernel), plan.warp_rows, plan.warp_cols, problem.ragged.present()};
 }
 
 }  // namespace splitk

@@ -2,16 +2,19 @@
 #include "ffi/planner/candidates.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <tuple>
 #include <utility>
 
 #include "ffi/layout/geometry.h"
+#include "ffi/layout/items.h"
 #include "ffi/layout/loads.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/reject.h"
 #include "ffi/layout/tiles.h"
 #include "ffi/planner/cost.h"
+#include "ffi/planner/ragged.h"
 
 namespace splitk {
 namespace {
@@ -40,7 +43,7 @@ class Lister {
         options_(problem.options),
         device_(device),
         units_(std::max<int64_t>(1, CeilDiv(p_.k, kUnit))),
-        most_groups_(workspace_bytes / WorkspaceBytesPerGroup(p_)),
+        workspace_bytes_(workspace_bytes),
         plans_(plans) {
     base_.swap = swap;
     base_.tma = device.hopper;
@@ -49,10 +52,11 @@ class Lister {
   }
 
   void ListTiles() {
-    if (p_.has_loads() || p_.is_scaled()) {
-      const Kernel kernel = p_.is_scaled() ? Kernel::kScaledMma : Kernel::kFusedMma;
+    if (KernelOf(p_) != Kernel::kMma || p_.ragged.present()) {
       for (const Tile& tile : kTiles) {
-        if (tile.kernel == kernel && tile.math == MathOf(p_, tile.kernel)) ListMma(tile);
+        if (tile.kernel == KernelOf(p_) && tile.math == MathOf(p_, tile.kernel) && tile.ragged == p_.ragged.present()) {
+          ListMma(tile);
+        }
       }
       return;
     }
@@ -60,7 +64,7 @@ class Lister {
     const bool wgmma =
         device_.hopper && Mappable(p_, kA) && Mappable(p_, kB) && WgmmaTakes(p_.a.dtype, p_.b.dtype, MnMajor(p_.b));
     for (const Tile& tile : kTiles) {
-      if (tile.math != MathOf(p_, tile.kernel)) continue;
+      if (tile.math != MathOf(p_, tile.kernel) || tile.ragged) continue;
       if (tile.kernel == Kernel::kMma) ListMma(tile);
       if (tile.kernel == Kernel::kWgmma && wgmma) ListWgmma(tile);
       if (tile.kernel == Kernel::kStagedWgmma && device_.hopper) ListStagedWgmma(tile);
@@ -80,6 +84,12 @@ class Lister {
     plan.tile_rows = warp_rows * warps_m;
     plan.tile_cols = warp_cols * warps_n;
     return plan;
+  }
+
+  bool SuitsColumns(int cols, int warps) const {
+    if (p_.ragged.cut != Cut::kN) return Snug(p_.n, cols, warps);
+    return warps == 1 || (std::has_single_bit<unsigned>(warps) &&
+                          warps / 2 * cols < std::min(p_.n, kPopularShares * EvenGroups(p_).n));
   }
 
   // Many small tiles would read the operands too many times.
@@ -121,14 +131,15 @@ class Lister {
   void ListMma(const Tile& tile) {
     for (int warps_m = 1; warps_m <= kMathWarps; ++warps_m) {
       for (int warps_n = 1; warps_m * warps_n <= kMathWarps; ++warps_n) {
-        if (!Snug(p_.m, tile.rows, warps_m) || !Snug(p_.n, tile.cols, warps_n)) continue;
+        if (!Snug(p_.m, tile.rows, warps_m) || !SuitsColumns(tile.cols, warps_n)) continue;
         Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, warps_m, warps_n);
         plan.k_warps = options_.batch_invariant ? 1 : kMathWarps / (warps_m * warps_n);
-        if (Rereads(plan)) continue;
+        if (p_.ragged.cut != Cut::kN && Rereads(plan)) continue;
         const size_t listed = plans_.size();
         ListSplits(plan);
-        // A stage holds a turn of every warp, and with large tables of scales that may not fit.
-        while (p_.is_scaled() && plans_.size() == listed && (plan.k_warps /= 2) > 0) ListSplits(plan);
+        // A stage holds a turn of every warp. With large tables of scales that may not fit, and ragged tiles are too
+        // few to have a smaller one.
+        while ((p_.is_scaled() || tile.ragged) && plans_.size() == listed && (plan.k_warps /= 2) > 0) ListSplits(plan);
         // One warp for each scheduler may be enough, and then no sums have to meet in shared memory.
         if (plan.k_warps == 2 && warps_m * warps_n == 4) {
           plan.k_warps = 1;
@@ -169,6 +180,7 @@ class Lister {
         ListRings(plan, cluster, groups, workspace);
       }
     };
+    if (p_.ragged.cut == Cut::kK) return ListChunks(plan, [&](int64_t slices) { split(1, slices, slices > 1); });
     if (p_.kind == Kind::kPartials) return split(1, options_.slices, false);
     if (options_.slices > 0 || options_.batch_invariant) {
       const int slices = options_.slices > 0 ? options_.slices : InvariantRuns(p_.k);
@@ -178,7 +190,7 @@ class Lister {
       return;
     }
 
-    const int64_t blocks = BlocksPerSlice(p_, plan), chip = device_.multiprocessors;
+    const int64_t blocks = BusyBlocks(plan), chip = device_.multiprocessors;
     split(1, 1, options_.reduction == Reduction::kWorkspace);
     for (int slices : {2, 3, 4, 5, 6, 7, 8, 16}) {
       // A few waves of blocks, where one would leave much of the chip idle.
@@ -191,16 +203,46 @@ class Lister {
       const int64_t usable = ClusterCapacity(device_, cluster, 1) * cluster;
       for (int64_t fill : {usable / 2, usable * 3 / 4, usable, 2 * usable}) {
         if (cluster > 1 && fill == usable * 3 / 4) continue;
-        const int64_t groups = std::min({fill / (blocks * cluster), units_ / cluster, most_groups_});
+        const int64_t groups =
+            std::min({fill / (blocks * cluster), units_ / cluster, workspace_bytes_ / Bytes(plan, 1)});
         if (groups > 1) split(cluster, groups, true);
       }
     }
   }
 
+  // For groups along K: lengths of a chunk with which all the items, or one group's alone, make some waves of blocks.
+  template <class Split>
+  void ListChunks(const Plan& plan, Split split) const {
+    if (options_.slices > 0) return split(options_.slices);
+    split(1);
+    if (options_.batch_invariant) return;
+    const int64_t held = p_.ragged.held, tiles = BlocksPerSlice(p_, plan) / held;
+    for (int quarters : {1, 2, 4, 8, 12, 16, 24, 32}) {
+      const int64_t items = device_.multiprocessors * quarters / 4 / tiles;
+      for (int64_t slices : {items - held + 1, items}) {
+        slices = std::min(slices, units_);
+        while (slices > 1 && Bytes(plan, slices) > workspace_bytes_) slices = slices * 7 / 8;
+        if (slices > 1) split(slices);
+      }
+    }
+  }
+
+  // In each slice.
+  int64_t BusyBlocks(const Plan& plan) const {
+    return p_.ragged.present() ? StandInsOf(p_, plan).front().blocks : BlocksPerSlice(p_, plan);
+  }
+
+  // Of the workspace, for so many slices without clusters.
+  int64_t Bytes(Plan plan, int64_t slices) const {
+    plan.workspace = true, plan.cluster = 1, plan.slices = static_cast<int>(slices);
+    return WorkspaceBytes(p_, plan);
+  }
+
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
     if (cluster > 1 && (cluster > device_.largest_cluster || plan.kernel == Kernel::kFma || plan.multicast))
       return false;
-    if (cluster * groups > kMaxSlices || (workspace && groups > most_groups_)) return false;
+    if (cluster * groups > kMaxSlices || (workspace && Bytes(plan, groups) > workspace_bytes_)) return false;
+    if (p_.ragged.cut == Cut::kK) return true;
     if (options_.reduction == Reduction::kCluster) return device_.hopper && !workspace;
     return options_.reduction != Reduction::kWorkspace || (workspace && cluster == 1);
   }
@@ -222,10 +264,10 @@ class Lister {
     plan.cluster = cluster;
     plan.slices = cluster * groups;
     plan.workspace = workspace;
-    plan.workspace_bytes = workspace ? groups * WorkspaceBytesPerGroup(p_) : 0;
+    plan.workspace_bytes = WorkspaceBytes(p_, plan);
     plan.runs = RunsOf(plan);
     first_ring_ = plans_.size();
-    const int64_t blocks = BlocksPerSlice(p_, plan) * plan.slices;
+    const int64_t blocks = BlocksPerSlice(p_, plan) * (p_.ragged.cut == Cut::kK ? 1 : plan.slices);
     for (int share = 1; share <= std::max(ResidentByRegisters(p_, plan), 2); share *= 2) {
       // A part of the shared memory lets blocks share a multiprocessor, and keeps slow consumers in step.
       const bool crowded = blocks > ClusterCapacity(device_, cluster, share / 2) * cluster;
@@ -262,7 +304,7 @@ class Lister {
     const auto padded = [&](const Matrix& matrix, double bytes, double of_tile) {
       return MnMajor(matrix) || p_.has_loads() ? bytes : of_tile;
     };
-    const bool one_part = plan.mirror && BlocksPerSlice(p_, plan) == p_.entries;
+    const bool one_part = plan.mirror && p_.m <= plan.tile_rows && p_.n <= plan.tile_cols;
     const double bytes = padded(p_.a, a_bytes, plan.tile_rows * a_size) +
                          (one_part ? 0 : padded(p_.b, b_bytes, plan.tile_cols * SizeOf(p_.b.dtype)));
     while (2 * depth * bytes <= most_bytes && 2 * depth <= slice_k / parts) depth *= 2;
@@ -284,7 +326,7 @@ class Lister {
   const Problem p_;
   const Options& options_;
   const Device& device_;
-  const int64_t units_, most_groups_;
+  const int64_t units_, workspace_bytes_;
   std::vector<Plan>& plans_;
   Plan base_;
   size_t first_ring_ = 0;  // The first plan with the current tile and split.
@@ -312,6 +354,9 @@ void CheckLoads(const Problem& problem) {
   if (options.reduction == Reduction::kCluster && options.slices > device.largest_cluster) {
     Reject("slices is ", options.slices, ", and a cluster on this GPU holds at most ", device.largest_cluster);
   }
+  if (problem.ragged.present() && (options.slices > 1 || options.reduction == Reduction::kWorkspace)) {
+    Reject("the forced options need a larger workspace than ", workspace_bytes, " bytes");
+  }
   const int64_t needed = std::max(options.slices, 1) * WorkspaceBytesPerGroup(problem);
   if (problem.kind == Kind::kGemm && needed > workspace_bytes) {
     Reject("the forced options need a workspace of ", needed, " bytes, got ", workspace_bytes);
@@ -323,7 +368,7 @@ void CheckLoads(const Problem& problem) {
 
 std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, int64_t workspace_bytes) {
   if (device.multiprocessors < 1) Reject("a GPU has at least one multiprocessor, got ", device.multiprocessors);
-  if (problem.ragged.present()) Reject("the GPU has no kernel for ragged products");
+  if (problem.ragged.present()) CheckRagged(problem);
   if (problem.has_loads()) CheckLoads(problem);
   std::vector<Plan> plans;
   const auto list = [&](bool swap) { Lister(problem, swap, device, workspace_bytes, plans).ListTiles(); };
@@ -331,6 +376,8 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
     const bool swap = problem.scaling[kB].present();
     CheckScaled(swap ? Swapped(problem) : problem);
     list(swap);
+  } else if (problem.ragged.present() && problem.ragged.cut != Cut::kK) {
+    list(problem.ragged.cut == Cut::kM);
   } else {
     list(false);
     const bool swap_changes_nothing =

@@ -7,6 +7,7 @@
 #include <initializer_list>
 
 #include "ffi/layout/partition.h"
+#include "ffi/planner/ragged.h"
 #include "ffi/planner/step.h"
 
 namespace splitk {
@@ -64,6 +65,17 @@ class Model {
     if (full_waves > 0)
       time += full_waves * (MainLoop(capacity, loading, computing) + (c_[kLatency] + ends) / resident);
     return plan_.workspace ? time + ReduceKernel() : time;
+  }
+
+  // Of a stand-in. `idle` more blocks find no item and leave. Few blocks may have all of the work, and then each takes
+  // what one multiprocessor can get from L2.
+  double Ragged(double idle) const {
+    const double scan = c_[kLatency] + p_.ragged.count / g_.threads * c_[kTurn] / kCyclesPerMicrosecond;
+    const double at_once = device_.multiprocessors * ResidentByRegisters(p_, plan_);
+    const double longest = c_[kLaunch] + Transfer(slice_k_ * (a_bytes_ + b_bytes_), c_[kStoreRate]) + Finish() +
+                           (plan_.workspace ? ReduceKernel() : 0);
+    return std::max(Tiled(), longest) + std::max(1.0, blocks_ / at_once) * scan +
+           idle * (c_[kBlockLaunch] + (scan + c_[kLatency]) / at_once);
   }
 
  private:
@@ -210,6 +222,18 @@ double BytesPerElement(const Problem& problem, Role role) {
 
 double Microseconds(const Problem& problem, const Device& device, const Plan& plan, const Geometry& geometry,
                     const Costs& costs) {
+  if (problem.ragged.present()) {
+    const std::vector<StandIn> stand_ins = StandInsOf(problem, plan);
+    double total = 0;
+    for (const StandIn& even : stand_ins) {
+      Geometry g = geometry;
+      g.blocks = even.blocks;
+      g.tiles_n = CeilDiv(even.problem.n, plan.tile_cols);
+      const double idle = 1.0 * std::max<int64_t>(geometry.blocks - g.blocks, 0) * even.plan.slices;
+      total += Model(even.problem, device, even.plan, g, costs).Ragged(idle);
+    }
+    return total / stand_ins.size();
+  }
   const Model model(problem, device, plan, geometry, costs);
   return plan.kernel == Kernel::kGemv ? model.Gemv() : model.Tiled();
 }

@@ -217,11 +217,16 @@ void BindTuning(nb::module_& module) {
         return GeometryOf(plan.swap ? Swapped(problem) : problem, plan);
       },
       "call"_a, "plan"_a);
-  module.def("tiles", [] {
-    nb::list tiles;
-    for (const Tile& t : kTiles) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
-    return tiles;
-  });
+  module.def(
+      "tiles",
+      [](bool ragged) {
+        nb::list tiles;
+        for (const Tile& t : kTiles) {
+          if (t.ragged == ragged) tiles.append(nb::make_tuple(NameOf(t.kernel), NameOf(t.math), t.rows, t.cols));
+        }
+        return tiles;
+      },
+      "ragged"_a = false);
   module.def("scaled_loops", [] {
     nb::list loops;
     for (const ScaledLoop& loop : kScaledLoops) {

@@ -24,6 +24,7 @@ from jax_splitk import _planner
 
 ROOT = Path(__file__).resolve().parents[2]
 SEED = int(os.environ.get("JAX_SPLITK_EMULATOR_SEED", "0"))
+TILES = os.environ.get("JAX_SPLITK_EMULATOR_TILES")
 AVAILABLE = (sys.platform, platform.machine()) == ("linux", "x86_64") and all(
     map(shutil.which, ("g++", "make", "flock"))
 )

@@ -3,7 +3,7 @@
 import functools
 
 import numpy as np
-from direct import FIRST_BATCH, GROUP, K, M, Memory, N, Product
+from direct import BF16, FIRST_BATCH, GROUP, K, M, Memory, N, Product, integers
 from scaled import ScaledProduct
 
 from jax_splitk import _planner
@@ -61,3 +61,16 @@ class RaggedProduct(Groups, Product):
 
 class RaggedScaledProduct(Groups, ScaledProduct):
     pass
+
+
+def drawn(back_end, rng, cut, sizes, extent, dtype=BF16, held=None, batch=(), widths=(24, 200), **options):
+    """Small integers, with NaN past the last group. `widths` are the other two axes, with K or else N last."""
+    held = np.shape(sizes)[-1] if held is None else held
+    width, long = widths
+    m, n, k = {M: (extent, width, long), N: (width, extent, long), K: (width, long, extent)}[cut]
+    a = integers(rng, (*[held] * (cut == N), *batch, m, k), dtype)
+    b = integers(rng, (*[held] * (cut == M), *batch, k, n), dtype)
+    end = np.maximum(sizes, 0, dtype=np.int64).sum(-1).max()
+    for x in {M: [a.mT], N: [b], K: [a, b.mT]}[cut]:
+        x[..., end:] = np.nan
+    return RaggedProduct(back_end, a, b, sizes=sizes, cut=cut, held=held, **options)

@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 import numpy as np
-from direct import BF16, E4M3, F16, F32, F64, I8, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
+from direct import BF16, E4M3, F16, F32, F64, I8, LAYOUTS, SLICE, K, M, Memory, N, Product, cuda, integers, reduction_of
 from loaded import Factor, LoadedProduct
+from ragged import RaggedProduct, RaggedScaledProduct, drawn
 from scaled import E2M1, E8M0, I4, U4, ScaledProduct, draw_codes
 
 from jax_splitk import _planner
@@ -51,6 +52,16 @@ SCALED = [
     (E4M3, (272, 1040), (128, 128), F32, None, "TTT"),
     (I8, (48, 701), (16, 1), F16, F32, "TTN"),
 ]
+MOST = 2**31 - 1
+# The sizes of groups along an axis of 700, and the offset of the two that the arrays hold.
+GROUPS = [
+    ([301, 0, 399], 0),
+    ([-5, 77, -MOST - 1, 9], 1),
+    ([3, MOST, MOST, 3], 1),
+    ([500, 500], -1),
+    ([1, 2], MOST),
+    ([1] * 500 + [190, 99], 500),
+]
 
 
 def misleads_racecheck(product, plan):
@@ -73,6 +84,17 @@ def products(rng):
     for codes, shape, block, scales, zeros, orders in SCALED:
         w = draw_codes(rng, shape, codes, block, BF16, scales=scales, zeros=zeros, orders=orders)
         yield ScaledProduct("cuda", integers(rng, (9, shape[1]), BF16), w, poison=False)
+    yield from ragged_products("cuda", rng)
+
+
+def ragged_products(back_end, rng):
+    for i, (sizes, offset) in enumerate(GROUPS):
+        options = {"dtype": (BF16, F32)[i % 2], "held": 2, "offset": offset, "poison": False}
+        yield drawn(back_end, rng, M, sizes, 700, widths=(40 - i // 3, 264), layout=LAYOUTS[i % 4], **options)
+        yield drawn(back_end, rng, K, sizes, 700, widths=(64 - i // 3, 24), layout=LAYOUTS[(i + 2) % 4], **options)
+    x, w = integers(rng, (9, 288), BF16), draw_codes(rng, (3, 37, 288), E2M1, (1, 32), BF16, scales=E8M0)
+    yield RaggedScaledProduct(back_end, x, w, sizes=[-1, 4, MOST], poison=False)
+    yield RaggedProduct(back_end, integers(rng, (37, 1001), F32), None, "TN", sizes=[7, MOST], cut=K, poison=False)
 
 
 def run_everything(tool):

@@ -1,6 +1,5 @@
 """The emulator itself: kernels that are known to be right on a GPU are right on it, and planted faults are found."""
 
-import os
 import re
 
 import emulator
@@ -27,7 +26,7 @@ import jax_splitk as sk
 from jax_splitk import _planner
 
 pytestmark = [needs_emulator, pytest.mark.slow]
-CHOSEN = os.environ.get("JAX_SPLITK_EMULATOR_TILES", "bf16-32-8|tf32-16-16")
+CHOSEN = emulator.TILES or "bf16-32-8|tf32-16-16"
 TILES = [
     tile[1:] for tile in _planner.tiles() if tile[0] == "mma" and re.fullmatch(CHOSEN, "{}-{}-{}".format(*tile[1:]))
 ]

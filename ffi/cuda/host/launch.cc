@@ -7,6 +7,7 @@
 #include "ffi/cuda/host/tensor_map.h"
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/params.h"
+#include "ffi/layout/items.h"
 #include "ffi/layout/reject.h"
 
 namespace splitk {
@@ -84,6 +85,51 @@ void LaunchReduceWorkspace(const Problem& p, const Destination& to, int terms, b
   const int shared_bytes = spread ? device.shared_bytes / (each + 1) + kReservedBytes : kWorkspaceSharedBytes;
   Start(ReduceWorkspaceKernel(p.accumulator(), tree), {blocks, 1, kWorkspaceThreads, shared_bytes, 1, 1, device.hopper},
         WorkspaceParams{terms, log2_lanes, discard, to}, device, stream);
+}
+
+GroupParams GroupParamsOf(const Problem& p, const Plan& plan, int threads) {
+  const Ragged& ragged = p.ragged;
+  const Items items = ItemsOf(p, plan);
+  GroupParams groups{};
+  groups.sizes = static_cast<const int32_t*>(ragged.sizes.matrix.data);
+  groups.offset = static_cast<const int32_t*>(ragged.offset.matrix.data);
+  groups.size_stride = ragged.sizes.matrix.col_stride;
+  groups.count = static_cast<int>(ragged.count);
+  groups.extent = static_cast<int>(CutExtent(p));
+  groups.per_thread = CeilDiv(groups.count + 1, threads);
+  groups.along_k = ragged.cut == Cut::kK;
+  groups.invariant = p.options.batch_invariant && p.options.slices == 0;
+  groups.held = static_cast<uint32_t>(ragged.held);
+  groups.entries = static_cast<uint32_t>(p.entries / ragged.held);
+  groups.marks = static_cast<uint32_t>(items.marks);
+  groups.slots = static_cast<uint32_t>(items.slots);
+  groups.items = Divisor(static_cast<uint32_t>(items.count));
+  groups.length = Divisor(items.length);
+  groups.run_units =
+      Divisor(p.options.batch_invariant ? kMaxRunUnits : CeilDiv(CeilDiv(items.length, kUnit), plan.runs));
+  std::ranges::copy(ragged.sizes.batch_stride, groups.sizes_stride);
+  std::ranges::copy(ragged.offset.batch_stride, groups.offset_stride);
+  return groups;
+}
+
+void LaunchReduceGroups(const Problem& p, const Plan& plan, const Destination& to, const Device& device,
+                        cudaStream_t stream) {
+  constexpr int kWarps = kReduceThreads / 32;
+  const GroupParams groups = GroupParamsOf(p, plan, kReduceThreads);
+  const int terms = plan.slices / plan.cluster;
+  const int64_t fragments = int64_t{to.fragment_rows.value()} * to.fragment_cols.value();
+  const uint32_t owners = groups.along_k ? groups.marks : groups.items.value();
+  // Warps share a fragment while it may have more terms than they load at once, and the blocks stay few.
+  int ways = 1;
+  while (!p.options.batch_invariant && ways < kWarps && terms > kGroupTermsAtOnce * ways &&
+         groups.entries * fragments * owners * ways < 2 * kWarps * device.multiprocessors) {
+    ways *= 2;
+  }
+  const uint32_t blocks = static_cast<uint32_t>(CeilDiv(fragments * ways, kWarps));
+  const int shared_bytes = kBarrierBytes + kReduceThreads * 4 * SizeOf(p.accumulator());
+  Start(ReduceGroupsKernel(p.accumulator()),
+        {int64_t{groups.entries} * owners * blocks, 1, kReduceThreads, shared_bytes, 1, 1, device.hopper},
+        GroupReduceParams{Divisor(blocks), Divisor(owners), __builtin_ctz(ways), terms, groups, to}, device, stream);
 }
 
 void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
@@ -221,6 +267,7 @@ const void* StagedKernel(const Problem& p, const Plan& plan) {
   if (plan.kernel == Kernel::kFma) return FmaKernel(p.a.dtype);
   const Tile tile = TileOf(p, plan);
   if (plan.kernel == Kernel::kStagedWgmma) return StagedWgmmaKernel(tile);
+  if (tile.ragged) return MmaKernelRagged(tile);
   if (SizeOf(p.a.dtype) == 1) return MmaKernel8Bit(tile);
   return tile.math == Math::kF16 || tile.math == Math::kBF16 ? MmaKernel16Bit(tile) : MmaKernelWide(tile);
 }
@@ -229,10 +276,12 @@ const void* StagedKernel(const Problem& p, const Plan& plan) {
 void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const Device& device, cudaStream_t stream) {
   const Geometry g = GeometryOf(p, plan);
   const int groups = plan.slices / plan.cluster;
-  const Grid grid{g.blocks, plan.slices, g.threads, g.shared_bytes, 1 + plan.multicast, plan.cluster};
+  const int slices = p.ragged.cut == Cut::kK ? 1 : plan.slices;
+  const Grid grid{g.blocks, slices, g.threads, g.shared_bytes, 1 + plan.multicast, plan.cluster};
   const TileOrder order(plan.swizzle, CeilDiv(g.tiles_m, 1 + plan.multicast), g.tiles_n, g.triangular, plan.swap);
   const int k = static_cast<int>(p.k);
-  Destination to = DestinationOf(p);
+  Destination to = DestinationOf(p.ragged.present() ? SlotsOf(p, plan) : p);
+  to.n = static_cast<int>(p.n);
   to.interleaved = g.interleaved;
   to.mirror = plan.mirror;
   to.workspace = plan.workspace ? workspace : nullptr;
@@ -248,14 +297,16 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
     const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
     params.schedule = {plan.tile_rows, plan.tile_cols, k,
                        plan.stages,    g.stage_bytes,  g.share_diagonal,
-                       g.in_order,     plan.multicast, Partition(p.k, plan.slices, plan.runs),
+                       g.in_order,     plan.multicast, Partition(p.k, slices, plan.runs),
                        order};
     params.reducer = {
         Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
         plan.k_warps,          g.sums_offset,          g.exit,
         g.sums_overlaps};
     params.to = to;
-    Start(kernel, grid, params, device, stream);
+    using Params = std::remove_reference_t<decltype(params)>;
+    if (!p.ragged.present()) return Start(kernel, grid, params, device, stream);
+    Start(kernel, grid, RaggedParams<Params>{params, GroupParamsOf(p, plan, g.threads)}, device, stream);
   };
   if (plan.kernel == Kernel::kWgmma) {
     start(WgmmaKernel(TileOf(p, plan)), WgmmaParamsOf(p, plan, g));
@@ -269,14 +320,18 @@ void LaunchProduct(const Problem& p, const Plan& plan, void* workspace, const De
     start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }
 
-  if (plan.workspace) LaunchReduceWorkspace(p, to, groups, ReduceKernelFitsBeside(p, plan, g, device), device, stream);
+  if (!plan.workspace) return;
+  if (p.ragged.present()) return LaunchReduceGroups(p, plan, to, device, stream);
+  LaunchReduceWorkspace(p, to, groups, ReduceKernelFitsBeside(p, plan, g, device), device, stream);
 }
 
 }  // namespace
 
 void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream) {
   if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
-  if (problem.ragged.present()) Reject("the GPU has no kernel for ragged products");
+  if (problem.ragged.present() && (!OnMmaSync(plan.kernel) || problem.ragged.cut == (plan.swap ? Cut::kN : Cut::kM))) {
+    Reject("groups must cut the columns or K of an mma kernel");
+  }
   if (plan.kernel == Kernel::kScaledMma ? !problem.scaling[plan.swap ? kB : kA].present() : problem.is_scaled()) {
     Reject("a scaled operand must be the rows of the scaled_mma kernel, which takes no others");
   }

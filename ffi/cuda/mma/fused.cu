@@ -206,7 +206,7 @@ struct ReaderOf<FusedParams, Real, kRole, kStrips> {
 };
 
 const void* FusedMmaKernel(const Tile& tile) {
-  return FindMmaKernel<Kernel::kFusedMma, Math::kTf32, Math::kTf32x3, Math::kF64>(tile);
+  return FindMmaKernel<Kernel::kFusedMma, false, Math::kTf32, Math::kTf32x3, Math::kF64>(tile);
 }
 
 }  // namespace splitk

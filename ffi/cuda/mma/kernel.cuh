@@ -11,23 +11,24 @@
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/mma/non_finite.cuh"
 #include "ffi/cuda/mma/warp_math.cuh"
+#include "ffi/cuda/pipeline/groups.cuh"
 
 namespace splitk {
 
-// Calls `loop` with entry `index` of kCommonFormats, as types. Returns false if there is no such entry.
-template <Math kMath, int kCols, int kIndex = 0, class Loop>
+// Calls `loop` with entry `index` of CommonFormats, as types. Returns false if there is no such entry.
+template <Math kMath, int kCols, bool kRagged, int kIndex = 0, class Loop>
 SPLITK_DEVICE bool WithCommonFormats(int index, Loop loop) {
-  if constexpr (kIndex == kCommonFormatCount) {
+  if constexpr (kIndex == CommonFormats(kRagged).size()) {
     return false;
   } else {
-    constexpr Formats kPair = kCommonFormats[kIndex];
+    constexpr Formats kPair = CommonFormats(kRagged)[kIndex];
     if constexpr (kPair.math == kMath && (kCols > 1 || kPair.b.reading != Reading::kRowPairs)) {
       if (index == kIndex) {
         loop(Fixed<kPair.a.dtype, kPair.a.reading>{}, Fixed<kPair.b.dtype, kPair.b.reading>{}, true);
         return true;
       }
     }
-    return WithCommonFormats<kMath, kCols, kIndex + 1>(index, loop);
+    return WithCommonFormats<kMath, kCols, kRagged, kIndex + 1>(index, loop);
   }
 }
 
@@ -38,9 +39,12 @@ struct Usual {};
 template <Math kMath, int kRows, int kCols, int kDepth>
 class ScaledMath;
 
-// The fused and the scaled kernel are this one with parameters, a loader and readers of their own.
-template <class Params, Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters, int kRegisters>
-__global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params p) {
+// The fused and the scaled kernel are this one with parameters, a loader and readers of their own. A ragged
+// tile is any of them after its block has found its item.
+template <class Params, bool kRagged, Math kMath, int kRows, int kCols, int kStepK, bool kTotalInRegisters,
+          int kRegisters>
+__global__ __maxnreg__(kRegisters) void SplitKMma(
+    const __grid_constant__ std::conditional_t<kRagged, RaggedParams<Params>, Params> p) {
   constexpr bool kFused = std::is_same_v<Params, FusedParams>, kScaled = std::is_same_v<Params, ScaledParams>;
   using WarpMath = std::conditional_t<kScaled, ScaledMath<kMath, kRows, kCols, kStepK / 16>,
                                       WarpMathOf<Params, kMath, kRows, kCols, kStepK / 16>>;
@@ -48,7 +52,10 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
   constexpr bool kReadsOnce = Tile{Kernel::kMma, kMath, kRows * kFragmentRows, kCols * kFragmentCols}.reads_once();
   PrefetchMaps(p);
   const int warp = Warp() - kLoadWarps;
-  const Block block(p.schedule);
+  Block block(p.schedule);
+  if constexpr (kRagged) {
+    if (!TakeItem(p.groups, p, block)) return;
+  }
   const BlockReducer<Acc> reducer(p.reducer, p.to, block);
   if (warp < 0) LoadSlice(p, block, reducer, warp + kLoadWarps);
 
@@ -60,10 +67,10 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
     const int row = fragment_row * kFragmentRows, col = fragment_col * kFragmentCols;
     Ring ring(p.schedule);
     const WarpMath math(p, block, row, col);
-    const bool wanted = block.row + row < p.to.m && block.col + col < p.to.n &&
+    const bool wanted = block.row + row < p.to.m && block.col + col < (kRagged ? block.share.cols.end : p.to.n) &&
                         (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
     const Range slice = ElementsOf(p.schedule, block);
-    Runs runs = p.schedule.partition.RunsOf(block.units);
+    Runs runs = block.runs(p.schedule);
     RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
     const auto order_columns = [&] {
       if constexpr (!kFused && std::is_same_v<Acc, float> && kCols > 1) {
@@ -124,12 +131,12 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
         multiply_run(p.sources[kA].layout.format, begin, wanted);
       } else if (kReadsOnce && common_index == kReadOnce) {
         if constexpr (kReadsOnce) multiply_run(p.sources[kA].layout.format, SameAsA{}, true);
-      } else if (!WithCommonFormats<kMath, kCols>(common_index, multiply_run)) {
+      } else if (!WithCommonFormats<kMath, kCols, kRagged>(common_index, multiply_run)) {
         multiply_run(p.sources[kA].layout.format, p.sources[kB].layout.format, wanted);
       }
       if constexpr (kMath == Math::kTf32x3) {
         order_columns();
-        RedoNonFinite<kRows, kCols, kStepK>(sums, p, block, row, col, {run_begin, run_end}, stride);
+        RedoNonFinite<kRows, kCols, kStepK, kRagged>(sums, p, block, row, col, {run_begin, run_end}, stride);
         __syncwarp();
       }
       total.Close(sums, run, runs.count());
@@ -143,15 +150,15 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(const __grid_constant__ Params
 }
 
 // Compiles the tiles of the given kinds of arithmetic. They are spread over several files, which build in parallel.
-template <Kernel kKernel, Math... kMaths>
+template <Kernel kKernel, bool kRagged, Math... kMaths>
 const void* FindMmaKernel(const Tile& tile) {
   return FindTile(tile, [](auto index) -> const void* {
     constexpr Tile kTile = kTiles[index];
-    if constexpr (kTile.kernel == kKernel && ((kTile.math == kMaths) || ...)) {
+    if constexpr (kTile.kernel == kKernel && kTile.ragged == kRagged && ((kTile.math == kMaths) || ...)) {
       using Params = std::conditional_t<kKernel == Kernel::kFusedMma, FusedParams,
                                         std::conditional_t<kKernel == Kernel::kScaledMma, ScaledParams, StagedParams>>;
       return reinterpret_cast<const void*>(
-          SplitKMma<Params, kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
+          SplitKMma<Params, kRagged, kTile.math, kTile.rows / kFragmentRows, kTile.cols / kFragmentCols, kTile.step_k(),
                     kTile.total_in_registers(), kTile.registers()>);
     }
     return nullptr;

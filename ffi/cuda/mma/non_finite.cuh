@@ -14,7 +14,7 @@ SPLITK_DEVICE auto RowOf(const StagedParams& p, Role role, uint32_t entry, int r
 
 // Redoes every sum of one run that is not finite in plain f32, straight from global memory, so that Inf, NaN and
 // overflow behave as they do there. The warp's steps start at `steps.begin` and are `stride` apart.
-template <int kRows, int kCols, int kStepK, class Params>
+template <int kRows, int kCols, int kStepK, bool kRagged = false, class Params>
 SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const Params& p, const Block& block, int row, int col,
                                  Range steps, int stride) {
   constexpr int kCount = kRows * kCols * 4;
@@ -25,7 +25,8 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const Params& 
   float probe = 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (row_of(i) < p.to.m && col_of(i) < p.to.n) probe = fmaf(sums[i / 4][i % 4], 0.f, probe);
+    if (row_of(i) < p.to.m && col_of(i) < (kRagged ? block.share.cols.end : p.to.n))
+      probe = fmaf(sums[i / 4][i % 4], 0.f, probe);
   }
   if (probe == 0) return;
 
@@ -35,7 +36,7 @@ SPLITK_DEVICE void RedoNonFinite(float (&sums)[kRows * kCols][4], const Params& 
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
     const int m = row_of(i), n = col_of(i);
-    if (isfinite(copy[i]) || m >= p.to.m || n >= p.to.n) continue;
+    if (isfinite(copy[i]) || m >= p.to.m || n >= (kRagged ? block.share.cols.end : p.to.n)) continue;
     const auto a = RowOf(p, kA, block.entry, m), b = RowOf(p, kB, block.entry, n);
     float sum = 0;
 #pragma unroll 1

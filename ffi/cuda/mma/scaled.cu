@@ -261,7 +261,8 @@ class ScaledMath {
 };
 
 const void* ScaledMmaKernel(const Tile& tile) {
-  return FindMmaKernel<Kernel::kScaledMma, Math::kF16, Math::kBF16>(tile);
+  return tile.ragged ? FindMmaKernel<Kernel::kScaledMma, true, Math::kF16, Math::kBF16>(tile)
+                     : FindMmaKernel<Kernel::kScaledMma, false, Math::kF16, Math::kBF16>(tile);
 }
 
 }  // namespace splitk

@@ -2,6 +2,8 @@
 
 namespace splitk {
 
-const void* MmaKernel16Bit(const Tile& tile) { return FindMmaKernel<Kernel::kMma, Math::kF16, Math::kBF16>(tile); }
+const void* MmaKernel16Bit(const Tile& tile) {
+  return FindMmaKernel<Kernel::kMma, false, Math::kF16, Math::kBF16>(tile);
+}
 
 }  // namespace splitk

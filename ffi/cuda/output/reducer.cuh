@@ -57,9 +57,9 @@ class BlockReducer {
         if (f % kCols < cols) put(f / kCols, f % kCols, Quad<Acc>::Of(sums[f]));
       }
     };
-    if (p_.exit == Exit::kToWorkspace) {
+    if (exit() == Exit::kToWorkspace) {
       const int m = block_.row + row * kFragmentRows, n = block_.col + col * kFragmentCols;
-      Quad<Acc>* const first = InWorkspace<Acc>(to_, blockIdx.y, block_.entry, m, n) + Lane();
+      Quad<Acc>* const first = InSlot(blockIdx.y, m, n) + Lane();
       for_each([&](int i, int j, const Quad<Acc>& quad) {
         if (Wanted(to_, m + i * kFragmentRows, n + j * kFragmentCols)) {
           first[(int64_t{i} * to_.fragment_cols.value() + j) * 32] = quad;
@@ -100,7 +100,7 @@ class BlockReducer {
   // By every thread, last. The loading warps get here early, so they take the first fragments, and have their writers
   // ready before the block's barrier. The computing warps are what that barrier waits for, and go there first.
   SPLITK_DEVICE void Collect() const {
-    if (p_.exit != Exit::kThroughShared) return;
+    if (exit() != Exit::kThroughShared) return;
     const int first = Warp();
     const bool early = first < kLoadWarps;
     if (!early) ptx::SyncBlock();
@@ -124,8 +124,8 @@ class BlockReducer {
         if (remote) ptx::WaitForCluster(remote, 0);
         return AddInOrder<4>(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), 32, terms);
       };
-      if (to_.workspace) {
-        Quad<Acc>* const quad = Keep(InWorkspace<Acc>(to_, group, block_.entry, corner.row, corner.col) + Lane());
+      if (to_workspace()) {
+        Quad<Acc>* const quad = Keep(InSlot(group, corner.row, corner.col) + Lane());
         const bool wanted = Keep(Wanted(to_, corner.row, corner.col));
         const Quad<Acc> sum = add_sources();
         if (wanted) *quad = sum;
@@ -134,8 +134,9 @@ class BlockReducer {
       Quad<Acc> sum;
 #pragma unroll 1
       for (int mirrored = 0; mirrored <= to_.mirror; ++mirrored) {
-        const PlaceWriter<Acc, 4> writer(to_, block_.entry, group * to_.slice_stride,
-                                         Place<4>(to_, corner.row, corner.col, Lane(), 0, mirrored));
+        PlaceWriter<Acc, 4> writer(to_, block_.entry, group * to_.slice_stride,
+                                   Place<4>(to_, corner.row, corner.col, Lane(), 0, mirrored));
+        if (block_.ragged) writer.KeepColumns(block_.share.cols.end - corner.col);
         if (!mirrored) sum = add_sources();
         writer(sum.v);
       }
@@ -159,6 +160,14 @@ class BlockReducer {
     uint32_t fragment = index * p_.cluster.value() + rank_;
     const int col = p_.fragment_cols.Pop(fragment);
     return {block_.row + static_cast<int>(fragment) * kFragmentRows, block_.col + col * kFragmentCols};
+  }
+
+  SPLITK_DEVICE Exit exit() const { return block_.share.alone ? Exit::kThroughShared : p_.exit; }
+  SPLITK_DEVICE bool to_workspace() const { return to_.workspace && !block_.share.alone; }
+
+  SPLITK_DEVICE Quad<Acc>* InSlot(uint32_t group, int row, int col) const {
+    return InWorkspace<Acc>(to_, group, block_.ragged ? block_.share.slot : block_.entry, row,
+                            col - block_.share.cols.begin);
   }
 
   // From the start of shared memory.

@@ -73,6 +73,12 @@ class PlaceWriter {
     out_.KeepInRegisters();
   }
 
+  // Of a whole quad: stores only what lies in the fragment's first `count` columns.
+  SPLITK_DEVICE void KeepColumns(int count) {
+    const int left = count - Lane() % 4 * 2;
+    valid_ &= left > 1 ? 0b1111 : left > 0 ? 0b0101 : 0;
+  }
+
   SPLITK_DEVICE void operator()(const Acc (&sums)[kCount]) const {
     bool valid[kCount];
     Real values[kCount];

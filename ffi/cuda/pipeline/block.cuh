@@ -41,11 +41,22 @@ SPLITK_DEVICE uint32_t HiddenZero() { return gridDim.z - 1; }
 
 SPLITK_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
+// What a block of a ragged call has in place of the problem's own bounds. groups.cuh finds it.
+struct Share {
+  Range k;     // Its units count from the start of this.
+  Range cols;  // Those of its slot.
+  int runs;
+  uint32_t slot;  // Its entry of the workspace.
+  bool alone;     // It has its group's whole sum, which needs no workspace.
+};
+
 struct Block {
   uint32_t entry;
   int row, col;
   Range units;
   bool diagonal;
+  bool ragged = false;  // The compiler always knows this.
+  Share share = {};
 
   SPLITK_DEVICE explicit Block(const Schedule& schedule) {
     const TileIndex tile = schedule.order(blockIdx.x >> schedule.multicast);
@@ -54,6 +65,12 @@ struct Block {
     col = tile.col * schedule.tile_cols;
     units = schedule.partition.Slice(blockIdx.y);
     diagonal = schedule.share_diagonal && row == col;
+  }
+
+  SPLITK_DEVICE int k_end(const Schedule& schedule) const { return ragged ? share.k.end : schedule.k; }
+
+  SPLITK_DEVICE Runs runs(const Schedule& schedule) const {
+    return ragged ? Runs(units.size(), share.runs) : schedule.partition.RunsOf(units);
   }
 };
 

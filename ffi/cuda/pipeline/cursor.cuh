@@ -30,7 +30,8 @@ class Cursor {
     pitch_ = Keep(block.diagonal ? p.sources[kA].layout.pitch : layout_.pitch);
     if (!layout_.aligned) {
       const int row = role == kA ? block.row : block.col;
-      origin_ += layout_.Shift(RowAddress(p.sources[role], p.to.batch, p.to.batch.stride[part], block.entry, row));
+      origin_ += layout_.Shift(RowAddress(p.sources[role], p.to.batch, p.to.batch.stride[part], block.entry, row) +
+                               block.share.k.begin * p.sources[role].k_bytes);
     }
   }
 

@@ -14,7 +14,8 @@ constexpr int kStagedArrivals = 33;  // Each lane for its chunks, and one for al
 
 // The part of K that a block covers, in elements.
 SPLITK_DEVICE Range ElementsOf(const Schedule& schedule, const Block& block) {
-  return {block.units.begin * kUnit, min(block.units.end * kUnit, schedule.k)};
+  const int origin = block.share.k.begin;
+  return {origin + block.units.begin * kUnit, min(origin + block.units.end * kUnit, block.k_end(schedule))};
 }
 
 // The address of element (row, 0).
@@ -118,9 +119,12 @@ SPLITK_DEVICE void LoadArray(const TiledParams& p, const StagedSource& source, c
                              const BatchSteps& steps, const int64_t (&strides)[kMaxBatchAxes], const Block& block,
                              int row, int k, int depth, const Ring& ring) {
   const StagedOperand& layout = source.layout;
-  const uint32_t part = ring.address() + layout.offset;
+  uint32_t part = ring.address() + layout.offset;
   if (SPLITK_HOPPER && layout.copy == Copy::kTmaTensor) {
     const int entry = steps.CoordinateOf(p.to.batch, block.entry);
+    // TMA fills with zeros only past the operand's end. Before a group's, boxes stop early and leave the last lines.
+    const int left = block.k_end(p.schedule) < p.schedule.k ? depth & (layout.box_lines - 1) : 0;
+    if (block.ragged) depth -= left;
     // Swizzled boxes follow each other along the lines. Padded ones hold a unit of K each, or all of K's lines.
     const int count = layout.swizzled   ? CeilDiv(layout.mn_major ? source.tile : depth, kSwizzledLine)
                       : layout.mn_major ? CeilDiv(depth, kUnit)
@@ -136,7 +140,9 @@ SPLITK_DEVICE void LoadArray(const TiledParams& p, const StagedSource& source, c
         layout.swizzled ? along += kSwizzledLine : line += kUnit;
       }
     }
-    return;
+    if (!block.ragged || left == 0) return;
+    __syncwarp();
+    part += depth * layout.pitch, k += depth, depth = left;
   }
 
   const char* const from = RowAddress(source, p.to.batch, strides, block.entry, row) + k * source.k_bytes;
@@ -144,7 +150,7 @@ SPLITK_DEVICE void LoadArray(const TiledParams& p, const StagedSource& source, c
   const uint64_t policy = ptx::CachePolicy(layout.evict_first);
   const int padded = min(RoundUp(depth, kUnit), p.stage_k), size = layout.element_bytes;
   // Whole chunks reach past the end of a line. That is harmless unless the operand ends there, or zeros belong there.
-  const bool whole = k + padded + (layout.aligned || (layout.flat && head == 0) ? 0 : 16) <= p.schedule.k;
+  const bool whole = k + padded + (layout.aligned || (layout.flat && head == 0) ? 0 : 16) <= block.k_end(p.schedule);
   const int rows = min(source.tile, source.rows - row);
   Lines lines{part + shift, from, 1, depth * layout.pitch, layout.pitch, 0};
   int span;
