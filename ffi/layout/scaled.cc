@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
+#include "ffi/layout/partition.h"
 #include "ffi/layout/reject.h"
 #include "ffi/layout/scaled_loops.h"
 
@@ -11,14 +13,28 @@ namespace {
 
 constexpr int kChunkBits = StagedTable::kChunkBits;
 
-// The most entries that `length` neighbouring elements of an axis need.
-int EntriesOf(int length, int64_t block, int64_t extent, int64_t stride) {
-  return stride == 0 ? 1 : static_cast<int>(std::min(CeilDiv(length - 1 + block, block), CeilDiv(extent, block)));
+// The most entries that `length` neighbouring elements of an axis need, if the first is a multiple of `grid`.
+int EntriesOf(int length, int grid, int64_t block, int64_t stride) {
+  return stride == 0 ? 1 : static_cast<int>(CeilDiv(length + block - std::gcd(block, grid), block));
 }
 
 bool CutsFragments(int64_t block, int64_t extent) { return block % 16 != 0 && block < extent; }
 
 DType Signed(DType codes) { return codes == DType::kU4 ? DType::kI4 : codes == DType::kU8 ? DType::kI8 : codes; }
+
+bool FitsBlocks(const ScaledLoop& loop, const Problem& p) {
+  const int64_t rows = p.scaling[kA].block_rows, k = p.scaling[kA].block_k;
+  if (loop.group == 1) return k == 1 && (rows % 32 == 0 || rows >= p.m);
+  if (loop.lanes_differ() && rows > 1) return false;
+  return k >= p.k || (k >= loop.group && std::has_single_bit<uint64_t>(k));
+}
+
+bool FitsTypes(const ScaledLoop& loop, const Problem& p) {
+  const Scaling& scaling = p.scaling[kA];
+  const Matrix &scales = scaling.scales.matrix, &zeros = scaling.zeros.matrix;
+  return loop.codes == Signed(p.a.dtype) && (!zeros.present || (loop.zeros && zeros.dtype == p.a.dtype)) &&
+         (scales.dtype == loop.scales_type(scaling.type) || (loop.scales_sums() && scales.dtype == scaling.type));
+}
 
 }  // namespace
 
@@ -71,34 +87,29 @@ StagedTable StagedTableOf(const Problem& problem, const Plan& plan, const Matrix
   const int bits = BitsOf(matrix.dtype);
   StagedTable table{.row_stride = matrix.row_stride * bits, .k_stride = matrix.col_stride * bits};
   table.dtype = matrix.dtype;
-  table.mn_major = MnMajor(matrix);
-  const int rows = EntriesOf(plan.tile_rows, scaling.block_rows, problem.m, table.row_stride);
-  const int groups = EntriesOf(plan.stage_k, scaling.block_k, problem.k, table.k_stride);
-  const int line_bits = (table.mn_major ? rows : groups) * bits;
-  table.lines = table.mn_major ? groups : rows;
-  table.log2_lanes = std::min<int>(std::bit_width(static_cast<uint32_t>(line_bits / kChunkBits) | 1) - 1, 5);
+  const bool mn_major = MnMajor(matrix);
+  const int rows = EntriesOf(plan.tile_rows, plan.tile_rows, scaling.block_rows, table.row_stride);
+  const int groups = EntriesOf(plan.stage_k, kUnit, scaling.block_k, table.k_stride);
+  table.lines = mn_major ? groups : rows;
+  table.line_bits = (mn_major ? rows : groups) * bits;
+  table.stride = mn_major ? table.k_stride : table.row_stride;
 
   // No two lines share a chunk, and an odd number of chunks spreads them over the banks.
-  const int chunks = CeilDiv(line_bits + kChunkBits - bits, kChunkBits) | 1;
-  const int pitch = chunks * kChunkBits + (table.mn_major ? table.k_stride : table.row_stride) % kChunkBits;
-  table.row_pitch = table.row_stride == 0 ? 0 : table.mn_major ? bits : pitch;
-  table.k_pitch = table.k_stride == 0 ? 0 : table.mn_major ? pitch : bits;
-  table.bytes = CeilDiv(table.lines * pitch, kChunkBits) * 16;
+  const int chunks = CeilDiv(table.line_bits + kChunkBits - bits, kChunkBits);
+  table.pitch = (chunks | 1) * kChunkBits + table.stride % kChunkBits;
+  table.row_pitch = table.row_stride == 0 ? 0 : mn_major ? bits : table.pitch;
+  table.k_pitch = table.k_stride == 0 ? 0 : mn_major ? table.pitch : bits;
+  table.bytes = CeilDiv(table.lines * table.pitch, kChunkBits) * 16;
+  // A lane takes two chunks at a time. With two lines or more at once, it moves on by whole bytes.
+  table.log2_lanes = std::min<int>(std::bit_width<uint32_t>((chunks - 1) / 2), 4);
   return table;
 }
 
 int ScaledLoopIndex(const Problem& p, const Plan& plan, const StagedOperand& b) {
-  const Scaling& scaling = p.scaling[kA];
-  const Matrix& zeros = scaling.zeros.matrix;
-  const bool whole_rows = scaling.block_k >= p.k;
-  if (b.format.reading != Reading::kKMajorMatrices || !(whole_rows || std::has_single_bit<uint64_t>(scaling.block_k)))
-    return -1;
+  if (b.format.reading != Reading::kKMajorMatrices) return -1;
   const auto found = std::ranges::find_if(kScaledLoops, [&](const ScaledLoop& loop) {
-    return loop.in(TileOf(p, plan)) && loop.codes == Signed(p.a.dtype) && loop.mn_major == MnMajor(p.a) &&
-           loop.scales_type(scaling.type) == scaling.scales.matrix.dtype &&
-           (whole_rows || loop.group <= scaling.block_k) &&
-           (!zeros.present || (loop.integers() && zeros.dtype == p.a.dtype)) &&
-           !(loop.scales_sums() && p.options.batch_invariant);
+    return loop.in(TileOf(p, plan)) && loop.mn_major() == MnMajor(p.a) && FitsTypes(loop, p) && FitsBlocks(loop, p) &&
+           (loop.invariant() || !p.options.batch_invariant);
   });
   return found == std::end(kScaledLoops) ? -1 : static_cast<int>(found - kScaledLoops);
 }

@@ -19,10 +19,11 @@ struct StagedTable {
   int64_t row_stride = 0, k_stride = 0;  // Between blocks, in global memory.
   int row_pitch = 0, k_pitch = 0;        // The same in shared memory.
   int offset = 0, bytes = 0;             // An absent table has no bytes.
-  int lines = 0;                         // At most.
+  // Every stage copies as much as any needs, unless the array ends first.
+  int lines = 0, line_bits = 0, pitch = 0;
+  int64_t stride = 0;
   DType dtype = DType::kF32;
   uint8_t log2_lanes = 0;  // That copy one line.
-  bool mn_major = false;
 };
 
 // Whether the tables' entries change within a fragment's 16 of K. Its 16 rows must then share them.

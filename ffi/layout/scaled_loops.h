@@ -2,60 +2,107 @@
 #pragma once
 
 #include <cstdint>
+#include <sstream>
 #include <string>
 
 #include "ffi/layout/tiles.h"
 
 namespace splitk {
 
-// The type of the scales. kOwn is the operand's.
-enum class Scales : uint8_t { kOwn, kF32, kE8M0, kE4M3 };
+// The type of the scales. kOwn is the operand's. kOfSums is either that or f32, and multiplies a group's sum.
+enum class Scales : uint8_t { kOwn, kF32, kE8M0, kE4M3, kOfSums };
+
+// kPermuted is K-major, and a lane takes 16 neighbours of each 64 along K. It reads B likewise.
+enum class CodeOrder : uint8_t { kKMajor, kMnMajor, kPermuted };
 
 struct ScaledLoop {
-  DType codes;  // kI4 and kI8 stand for the unsigned types too, and may have zero points of the codes' type.
+  DType codes;  // kI4 and kI8 stand for the unsigned types too.
   Scales scales;
-  int group;  // The tables are read once for so much of K. A block is a power of two that is no less, or a whole row.
-  bool mn_major;
+  bool zeros;  // There may be zero points, of the codes' type.
+  // Along K, a block is a power of two that is no less, or a whole row. If it is 1, a warp's rows lie in one block.
+  int group;
+  CodeOrder order;
+  int widths;  // Of the tiles that have it, which are powers of two, as bits.
 
   constexpr bool integers() const { return codes == DType::kI4 || codes == DType::kI8; }
+  constexpr bool permuted() const { return order == CodeOrder::kPermuted; }
+  constexpr bool mn_major() const { return order == CodeOrder::kMnMajor; }
+  constexpr bool through_f32() const { return scales == Scales::kF32; }
+  constexpr bool scales_sums() const { return scales == Scales::kOfSums; }
+
+  // Whether the bits are those of widening first.
+  constexpr bool invariant() const { return !permuted() && !scales_sums(); }
+
+  // Whether the four lanes of a row have different groups. Each row must then be a block of its own.
+  constexpr bool lanes_differ() const { return permuted() && group < 64; }
+
+  // How much of K is unrolled, and how much of it takes one reading of the tables.
+  constexpr int depth() const { return permuted() || group == 64 ? 64 : 32; }
+  constexpr int depth_of_entries() const { return permuted() || group == 1 ? depth() : group; }
 
   constexpr DType scales_type(DType own) const {
-    const DType types[] = {own, DType::kF32, DType::kE8M0, DType::kE4M3};
+    const DType types[] = {own, DType::kF32, DType::kE8M0, DType::kE4M3, DType::kF32};
     return types[static_cast<int>(scales)];
   }
 
-  // Four bits leave no time to take each element through f32. A batch-invariant sum cannot use such a loop.
-  constexpr bool scales_sums() const { return BitsOf(codes) == 4 && scales == Scales::kF32; }
-
   // f16 does not hold every e8m0.
   constexpr bool in(const Tile& tile) const {
-    return group <= tile.step_k() && (scales != Scales::kE8M0 || tile.math == Math::kBF16);
+    return (widths & tile.cols) && (scales != Scales::kE8M0 || tile.math == Math::kBF16);
   }
 };
 
 // For tests.
 inline std::string NameOf(const ScaledLoop& loop) {
-  const char* const scales = loop.scales == Scales::kOwn ? "own" : NameOf(loop.scales_type(DType::kF16));
-  return std::string(NameOf(loop.codes)) + " " + scales + " " + std::to_string(loop.group) +
-         (loop.mn_major ? " T" : " N") + (loop.scales_sums() ? " sums" : "");
+  std::ostringstream name;
+  name << NameOf(loop.codes) << ' ' << (loop.scales == Scales::kOwn ? "own" : NameOf(loop.scales_type(DType::kF16)))
+       << ' ' << loop.group << ' ' << loop.widths << (loop.mn_major() ? " T" : " N") << (loop.zeros ? " zeros" : "")
+       << (loop.permuted() ? " permuted" : "") << (loop.scales_sums() ? " sums" : "");
+  return name.str();
 }
 
-// The first that fits is taken.
+// The first that fits is taken. A permutation and a scaled sum each cost instructions for every column and save some
+// for every code, so they pay in narrow tiles. The widest tile's step is too short for a group of 64. The tile of 16
+// columns has a loop for every format, and stands in for its neighbours in the rarer ones.
 // clang-format off
-#define SPLITK_LOOPS(codes, scales, group) \
-  {DType::codes, Scales::scales, group, false}, {DType::codes, Scales::scales, group, true}
+#define SPLITK_LOOP(codes, scales, zeros, group, order, widths) \
+  {DType::codes, Scales::scales, zeros, group, CodeOrder::order, widths}
+#define SPLITK_BOTH_ORDERS(codes, scales, zeros, group, widths) \
+  SPLITK_LOOP(codes, scales, zeros, group, kKMajor, widths), SPLITK_LOOP(codes, scales, zeros, group, kMnMajor, widths)
 
 constexpr ScaledLoop kScaledLoops[] = {
-    SPLITK_LOOPS(kI4, kOwn, 64),    SPLITK_LOOPS(kI4, kOwn, 32),    SPLITK_LOOPS(kI4, kOwn, 16),
-    SPLITK_LOOPS(kI4, kF32, 64),    SPLITK_LOOPS(kI4, kF32, 32),
-    SPLITK_LOOPS(kE2M1, kE8M0, 32), SPLITK_LOOPS(kE2M1, kE4M3, 16),
-    SPLITK_LOOPS(kI8, kOwn, 32),    SPLITK_LOOPS(kI8, kF32, 32),
-    SPLITK_LOOPS(kE4M3, kF32, 32),
+    SPLITK_LOOP(       kI4,   kOfSums, false, 64, kPermuted, 8 | 16),
+    SPLITK_LOOP(       kI4,   kOfSums, true,  64, kPermuted, 8 | 16),
+    SPLITK_LOOP(       kI4,   kOfSums, true,  64, kMnMajor,  8 | 16 | 32),
+    SPLITK_LOOP(       kI4,   kOwn,    false, 16, kPermuted, 8 | 16),
+    SPLITK_LOOP(       kI4,   kOwn,    true,  16, kPermuted, 8 | 16),
+    SPLITK_LOOP(       kI4,   kOwn,    true,  64, kKMajor,   16 | 32),
+    SPLITK_BOTH_ORDERS(kI4,   kOwn,    true,  32,            16 | 32 | 64),
+    SPLITK_BOTH_ORDERS(kI4,   kOwn,    true,  16,            16),
+    SPLITK_LOOP(       kI4,   kOfSums, true,  64, kKMajor,   32),
+    SPLITK_BOTH_ORDERS(kI4,   kOfSums, true,  32,            16),
+    SPLITK_LOOP(       kI4,   kOwn,    true,  1,  kMnMajor,  16 | 64),
+    SPLITK_LOOP(       kI4,   kF32,    true,  1,  kMnMajor,  16 | 64),
+    SPLITK_LOOP(       kE2M1, kE8M0,   false, 16, kPermuted, 8 | 16),
+    SPLITK_LOOP(       kE2M1, kE4M3,   false, 16, kPermuted, 8 | 16),
+    SPLITK_BOTH_ORDERS(kE2M1, kE8M0,   false, 32,            16 | 32 | 64),
+    SPLITK_BOTH_ORDERS(kE2M1, kE4M3,   false, 16,            16 | 64),
+    SPLITK_LOOP(       kI8,   kOwn,    true,  32, kKMajor,   8 | 16 | 32 | 64),
+    SPLITK_LOOP(       kI8,   kOwn,    true,  32, kMnMajor,  16 | 32 | 64),
+    SPLITK_BOTH_ORDERS(kI8,   kF32,    true,  32,            16 | 64),
+    SPLITK_BOTH_ORDERS(kE4M3, kF32,    false, 32,            16 | 32 | 64),
 };
 // clang-format on
 
-#undef SPLITK_LOOPS
+#undef SPLITK_LOOP
+#undef SPLITK_BOTH_ORDERS
 
 constexpr int kScaledLoopCount = sizeof(kScaledLoops) / sizeof(ScaledLoop);
+
+// A bit for each entry.
+constexpr uint64_t LoopsWith(bool (ScaledLoop::*property)() const) {
+  uint64_t loops = 0;
+  for (int i = 0; i < kScaledLoopCount; ++i) loops |= uint64_t{(kScaledLoops[i].*property)()} << i;
+  return loops;
+}
 
 }  // namespace splitk

@@ -7,30 +7,43 @@ namespace {
 
 constexpr int kRegisters = 8;  // Of two elements each.
 
+// Instructions for addresses and branches.
+constexpr int kPerTurn = 18, kPerStage = 38;
+
 // Instructions that make one register.
 double PerRegister(const ScaledLoop& loop) {
-  if (loop.codes == DType::kE2M1) return loop.mn_major ? 5.75 : 6.5;
-  if (loop.codes == DType::kI4) return loop.scales_sums() ? 3 : 4;
-  return loop.codes == DType::kI8 && loop.scales == Scales::kF32 ? 8 : 7;
+  const bool by_nibble = loop.mn_major() || loop.permuted();
+  if (loop.codes == DType::kE2M1) return by_nibble ? 4.75 : 6;
+  const double scaling = loop.through_f32() ? 5 : loop.scales_sums() ? 0 : 1;
+  if (loop.codes == DType::kI4) return scaling + (by_nibble ? 2.25 : 3);
+  return scaling + (loop.codes == DType::kE4M3 ? 2 : loop.through_f32() ? 3 : 5);
 }
 
 }  // namespace
 
 Step WideningOf(const Problem& problem, const Plan& plan, const Geometry& g) {
-  const bool general = g.common_index < 0;
-  const ScaledLoop& loop = kScaledLoops[general ? 0 : g.common_index];
-  const double steps = 16.0 / TileOf(problem, plan).step_k(), stages = 16.0 * plan.k_warps / plan.stage_k;
-  // Every lane of a row loads all of its K-major codes.
+  const double stages = 16.0 * plan.k_warps / plan.stage_k;
+  // Every lane of a row loads all of its K-major codes, unless they are permuted.
   const double loads = BitsOf(problem.a.dtype) / (g.a.mn_major ? 8.0 : 2.0);
-  // An entry is a load that meets others in its bank, a conversion, and four shuffles.
-  const double entries =
-      general ? 1 + problem.scaling[kA].zeros.matrix.present : (1 + loop.integers()) * 16.0 / loop.group;
-  const double sums = loop.scales_sums() ? plan.warp_cols * 16.0 / loop.group : 0;
-  const double making = general ? 14 * kRegisters + 40 * entries : PerRegister(loop) * kRegisters + 11 * entries + sums;
+  if (g.common_index < 0) {
+    const int tables = 1 + problem.scaling[kA].zeros.matrix.present;
+    return {.depth = 16,
+            .wavefronts = 4 * loads * g.a.conflicts + 8 * tables + (VariesAlongK(problem) ? 32 : 16),
+            .instructions = 220 + 40 * tables + kPerStage * stages,
+            .turns = 3.0 + tables};
+  }
+
+  const ScaledLoop& loop = kScaledLoops[g.common_index];
+  const double turns = 16.0 / loop.depth(), readings = 16.0 / loop.depth_of_entries();
+  const double own_loads = loop.permuted() ? 1 : loads, tables = readings * (1 + loop.zeros);
+  // A table takes a load for each strip, or else one that meets others in its bank, and then shuffles.
+  const double per_table = loop.lanes_differ() || loop.group == 1 ? 24 : 12;
+  const double per_column = (loop.scales_sums() ? readings : 0) + (loop.permuted() ? 0.25 : 0);
   return {.depth = 16,
-          .wavefronts = 4 * loads * g.a.conflicts + 12 * entries,
-          .instructions = making + 2 * loads + 14 * steps + 40 * stages,
-          .turns = general ? 4 : steps};
+          .wavefronts = 4 * own_loads * g.a.conflicts + tables * (loop.lanes_differ() ? 8 : 12),
+          .instructions = kRegisters * PerRegister(loop) + tables * per_table + per_column * plan.warp_cols +
+                          2 * own_loads + kPerTurn * turns + kPerStage * stages,
+          .turns = turns};
 }
 
 }  // namespace splitk

@@ -27,9 +27,9 @@ from jax_splitk import _planner
 
 I4, U4, U8, E2M1, E8M0 = "int4", "uint4", "uint8", "float4_e2m1fn", "float8_e8m0fnu"
 CODES = (I4, U4, "int8", U8, E2M1, "float8_e4m3fn", "float8_e5m2")
+# Each takes a second or two to compile. That of 16 columns has a loop for every format.
+EMULATED_TILES = {"emulator": "bf16-32-(8|16|64)|f16-32-16", "emulator_sm80": "b?f16-32-16"}
 MATHS = {BF16: "bf16", F16: "f16"}
-# Each takes seconds to compile.
-EMULATED_TILES = os.environ.get("JAX_SPLITK_EMULATOR_TILES", "bf16-32-(8|64)|f16-32-16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +39,19 @@ class Loop:
     codes: str
     scales: str
     group: int
+    widths: int
     order: str
     traits: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, name):
-        codes, scales, group, order, *traits = name.split()
-        return cls(codes, scales, int(group), order, tuple(traits))
+        codes, scales, group, widths, order, *traits = name.split()
+        return cls(codes, scales, int(group), int(widths), order, tuple(traits))
+
+    @property
+    def invariant(self):
+        """Whether its bits are those of widening first."""
+        return not {"permuted", "sums"} & set(self.traits)
 
     def __str__(self):
         return "-".join([self.codes, self.scales, str(self.group), self.order, *self.traits])
@@ -107,6 +113,7 @@ class ScaledProduct(Product):
 
     def __init__(self, back_end, x, w, *, role="b", x_order="N", **options):
         self.w, self.role, self.loads = w, role, {}
+        self.emulated_tiles = os.environ.get("JAX_SPLITK_EMULATOR_TILES", EMULATED_TILES.get(back_end))
         wide, other = w.compute(), "T" if x_order == "N" else "N"
         a, b, layout = (x, wide.mT, x_order + "N") if role == "b" else (wide, x.mT, "N" + other)
         super().__init__(back_end, a, b, layout, **options)
@@ -137,7 +144,8 @@ class ScaledProduct(Product):
         plans = super().candidates()
         if self.back_end not in EMULATED:
             return plans
-        return [p for p in plans if re.fullmatch(EMULATED_TILES, f"{MATHS[self.w.dtype]}-{p.warp_rows}-{p.warp_cols}")]
+        math = MATHS[self.w.dtype]
+        return [plan for plan in plans if re.fullmatch(self.emulated_tiles, f"{math}-32-{plan.warp_cols}")]
 
     def loop(self, plan):
         assert plan.kernel == "scaled_mma"
@@ -146,18 +154,21 @@ class ScaledProduct(Product):
 
 def has_loop(loop, dtype, cols):
     """Whether the tile of this type and width has the loop."""
-    return loop is None or not ((loop.scales == E8M0 and dtype == F16) or (loop.group == 64 and cols == 64))
+    return loop is None or (loop.widths & cols != 0 and (loop.scales, dtype) != (E8M0, F16))
 
 
 def codes_for_loop(rng, loop, shape, dtype, variant):
-    """Variant 0 is signed and has K-major tables. 1 is unsigned, and has zero points and MN-major tables."""
-    codes, scales, group, order, _ = dataclasses.astuple(loop or Loop(I4, E4M3, 48, "NT"[variant]))
-    zeros = None
-    if variant == 1 and codes in (I4, I8):
-        codes = zeros = f"u{codes}"
-    orders = order + "NT"[variant] * 2
-    block = (128 if codes == E4M3 else 1, group * (1 + (group == 64 and variant == 0)))
-    return draw_codes(rng, shape, codes, block, dtype, scales=scales != "own" and scales, zeros=zeros, orders=orders)
+    """Variant 0 is signed and has K-major tables. 1 is unsigned, and has MN-major tables."""
+    loop = loop or Loop(I4, E4M3, 48, 0, "NT"[variant], ("zeros",) * variant)
+    codes = f"u{loop.codes}" if variant == 1 and loop.codes in (I4, I8) else loop.codes
+    # Without zero points, a permuted loop that has them is passed over.
+    zeros = codes if "zeros" in loop.traits and (variant == 1 or "permuted" in loop.traits) else None
+    # So is one that scales sums of 32, with the operand's own type of scales.
+    own = loop.scales == "own" or ("sums" in loop.traits and variant == 0 and loop.widths & 8)
+    rows = 128 if codes == E4M3 else 32 << variant if loop.group == 1 else 1
+    block = (rows, loop.group * (2 if loop.group == 64 and variant == 0 else 1))
+    orders = loop.order + "NT"[variant] * 2
+    return draw_codes(rng, shape, codes, block, dtype, scales=None if own else loop.scales, zeros=zeros, orders=orders)
 
 
 def draw_product(rng, back_end, most_elements, **options):
@@ -172,7 +183,8 @@ def draw_product(rng, back_end, most_elements, **options):
     dtype, orders = pick(BF16, F16), "".join(rng.choice(list("NT"), 3))
     if rng.random() < 0.5:
         codes, scales, group, *_ = dataclasses.astuple(pick(*LOOPS[:-1]))
-        block, x_order, zeros = (pick(1, 1, 1, 3, 128), group * pick(1, 1, 2, 4, 1 << 20)), "N", None
+        block = (pick(32, 96), 1) if group == 1 else (pick(1, 1, 1, 3, 128), group * pick(1, 1, 2, 4, 1 << 20))
+        x_order, zeros = "N", None
         if codes in (I4, I8):
             codes = pick(codes, f"u{codes}")
             zeros = pick(None, codes)

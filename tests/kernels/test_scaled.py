@@ -1,5 +1,6 @@
 """The kernels that read codes and block scales."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -91,27 +92,35 @@ def test_each_code_in_each_position(back_end, codes, dtype, order):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("dtype", [BF16, F16])
-@pytest.mark.parametrize("loop", LOOPS, ids=str)
+@pytest.mark.parametrize(
+    ("loop", "dtype"),
+    [(loop, dtype) for loop in LOOPS for dtype in (BF16, F16) if not loop or (loop.scales, dtype) != (E8M0, F16)],
+    ids=str,
+)
 def test_each_loop_makes_each_element_exactly(back_end, loop, dtype):
-    """Each of x's rows picks one k, so the result is the elements themselves, or unrounded where a sum is scaled."""
+    """Each of x's rows picks one k, so the result is the elements themselves, or unrounded where a sum is scaled.
+
+    The last 32 of K are left to the general loop.
+    """
     rng = np.random.default_rng(0)
-    x = np.eye(320, dtype=dtype_of(dtype))[[*range(0, 320, 29), 13, 63, 64, 319]]
+    x = np.eye(288, dtype=dtype_of(dtype))[[*range(0, 256, 17), 1, 63, 64, 259, 287]]
     for variant in (0, 1):
-        w = codes_for_loop(rng, loop, (64, 320), dtype, variant)
+        w = codes_for_loop(rng, loop, (64, 288), dtype, variant)
         w.values = any_codes(rng, w.values.shape, w.values.dtype.name)
         w.zeros = None if w.zeros is None else any_codes(rng, w.zeros.shape, w.zeros.dtype.name)
-        magnitudes = np.exp2(rng.uniform(-22, 5, w.scales.shape)).astype(np.float32)
-        w.scales = (magnitudes * rng.choice([1, 1 if w.scales.dtype == E8M0 else -1], magnitudes.shape)).astype(
-            w.scales.dtype
-        )
-        product = ScaledProduct(back_end, x, w)
-        taken = {plan.warp_cols: product.loop(plan) for plan in product.candidates()}
-        assert all((other == loop) == has_loop(loop, dtype, cols) for cols, other in taken.items())
-        for plan in plans_with(product, loop) if loop in taken.values() else ():
-            scales_sums = loop is not None and "sums" in loop.traits
-            elements = Codes(w.values, w.scales, w.zeros, w.block, F32 if scales_sums else dtype).compute()
-            np.testing.assert_array_equal(product.run(plan), x.astype(np.float32) @ elements.astype(np.float32).T)
+        signs = 1 if w.scales.dtype.name == E8M0 else rng.choice([1, -1], w.scales.shape)
+        w.scales = (signs * np.exp2(rng.uniform(-22, 5, w.scales.shape))).astype(np.float32).astype(w.scales.dtype)
+        elements = w.compute().astype(np.float32)
+        if loop and "sums" in loop.traits:
+            elements[:, :256] = dataclasses.replace(w, dtype=F32).compute()[:, :256]
+        product = ScaledProduct(back_end, x, w, batch_invariant=bool(loop and loop.invariant))
+        if back_end == "emulator" and loop and loop.widths == 32:
+            product.emulated_tiles = "b?f16-32-32"
+        plans = plans_with(product, loop)
+        widths = {plan.warp_cols for plan in product.candidates() if has_loop(loop, dtype, plan.warp_cols)}
+        assert {plan.warp_cols for plan in plans} == widths
+        for plan in plans:
+            np.testing.assert_array_equal(product.run(plan), x.astype(np.float32) @ elements.T)
 
 
 @on_every_gpu
@@ -215,7 +224,7 @@ def test_tables_that_start_inside_a_chunk_and_lack_an_axis(back_end, order):
 
 @on_a_gpu
 @pytest.mark.parametrize("order", "NT")
-@pytest.mark.parametrize(("codes", "rows"), [(U4, 128), (E2M1, 16), (U8, 32), (E5M2, 48)])
+@pytest.mark.parametrize(("codes", "rows"), [(U4, 16), (E2M1, 16), (U8, 32), (E5M2, 48)])
 def test_scales_that_change_with_each_k(back_end, codes, rows, order):
     """Those of the gradient for the activations, where the weights' rows are summed over."""
     rng = np.random.default_rng(0)

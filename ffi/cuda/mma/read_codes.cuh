@@ -3,13 +3,17 @@
 //
 // A register gets the two codes that mma.sync wants there, in the usual order of K, among bits that mean nothing:
 //   8-bit             the first in byte 0, and the second in both byte 1 and byte 2;
-//   4-bit, MN-major   at bits 0 and 16;
-//   4-bit, K-major    at bits 0 and 20, since they come from one byte, which is copied to both halves.
+//   4-bit, K-major    at bits 0 and 20, since they come from one byte, which is copied to both halves. With e2m1
+//                     the high half has the byte of the strip's other register instead;
+//   4-bit, MN-major   nibble s of each half, in strip s.
+// In the permuted order, lane t has k = 16t to 16t + 15 of each 64. Its register r is nibble r % 4 of each half of word
+// r / 4, so the two codes are four apart.
 #pragma once
 
 #include <cstdint>
 
 #include "ffi/cuda/pipeline/cursor.cuh"
+#include "ffi/cuda/ptx/bits.cuh"
 
 namespace splitk {
 
@@ -17,29 +21,27 @@ constexpr int kCodeStrips = 4;
 
 class CodeReader {
  public:
-  SPLITK_DEVICE CodeReader(const ScaledParams& p, int row) {
+  SPLITK_DEVICE CodeReader(const ScaledParams& p, int row, bool permuted) : pitch_(p.sources[kA].layout.pitch) {
     // A swizzled operand is a series of boxes with lines of 128 bytes. Chunk c of line l lies at c ^ (l % 8).
     const StagedOperand& layout = p.sources[kA].layout;
-    const bool nibbles = BitsOf(layout.format.dtype) == 4;
-    const int line = !layout.mn_major ? row + Lane() / 4 : nibbles ? Lane() : Lane() % 16;
-    pitch_ = layout.pitch;
-    twist_ = Keep(layout.swizzled ? line % 8 * 16 : 0);
-    box_step_ = Keep(layout.swizzled ? layout.box_step() : kSwizzledLine);
+    const bool nibbles = BitsOf(layout.format.dtype) == 4, both_bytes = layout.format.dtype == DType::kE2M1;
+    const int line = !layout.mn_major ? row + Lane() / 4 : nibbles ? Lane() : Lane() % 16, t = Lane() % 4;
+    twist_ = Keep((layout.swizzled ? line % 8 * 16 : 0) ^ (permuted ? 8 * t : 0));
+    box_step_ = Uniform(layout.swizzled ? layout.box_step() : kSwizzledLine);
     const int along = !layout.mn_major ? 0 : InLine(nibbles ? row / 2 : row + Lane() / 16 * 16);
     offset_ = Keep(layout.offset + line * pitch_ + along);
-    selector_ = Keep(nibbles ? Lane() % 4 * 0x1111 : Lane() % 4 * 0x2222 + 0x0110);
+    selector_ = Keep(nibbles ? t * 0x1111 + both_bytes * 0x400 : t * 0x2222 + 0x0110) & 0x7777;
   }
 
-  // Which of the warp's rows this lane has in a strip. A transposing load gives it neighbours.
-  static SPLITK_DEVICE int RowOf(const StagedOperand& layout, int strip) {
-    const int g = Lane() / 4;
+  // Which of the warp's rows a lane has in a strip. A transposing load gives it neighbours.
+  static SPLITK_DEVICE int RowOf(const StagedOperand& layout, uint32_t lane, int strip) {
+    const int g = lane / 4;
     if (!layout.mn_major) return 8 * strip + g;
     return BitsOf(layout.format.dtype) == 4 ? 4 * g + strip : strip / 2 * 16 + 2 * g + strip % 2;
   }
 
-  // With kBothBytes, for K-major nibbles, r[d][s][0] has the bytes of both of its registers instead, as bytes 0 and 2.
-  template <int kBits, bool kMnMajor, bool kBothBytes = false, int kDepth>
-  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kCodeStrips][2], int stage, int k) const {
+  template <int kBits, bool kMnMajor, int kDepth>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kCodeStrips][2], int stage, uint32_t k) const {
     constexpr int kAtOnce = kBits == 4 && kDepth > 1 ? 2 : 1;  // Sixteens of K in one load.
 #pragma unroll
     for (int d = 0; d < kDepth; d += kAtOnce) {
@@ -55,26 +57,52 @@ class CodeReader {
         for (int i = 0; i < 2 * kAtOnce * kCodeStrips; ++i) {
           const int s = i % kCodeStrips, eight = i / kCodeStrips;
           r[d + eight / 2][s][eight % 2] =
-              kBits == 4 ? m[eight] >> 4 * s : __byte_perm(m[(s & 2) + eight], 0, s % 2 ? 0x3331 : 0x2220);
+              kBits == 4 ? m[eight] : __byte_perm(m[(s & 2) + eight], 0, s % 2 ? 0x3331 : 0x2220);
         }
       } else {
         // The four lanes of a row load the same words, which costs less than loading only their own bytes.
-        constexpr int kWords = kAtOnce * kBits / 2;
+        constexpr int kWords = kAtOnce * kBits / 2, kEach = kBits / 4;
         struct alignas(4 * kWords) Words {
           uint32_t w[kWords];
         };
-        const int at = stage + offset_ + InLine(static_cast<uint32_t>(k) / (8 / kBits), 2 * kBits * d);
+        const int at = stage + offset_ + InLine(k / (8 / kBits), 2 * kBits * d);
 #pragma unroll
         for (int s = 0; s < kCodeStrips; ++s) {
           const Words x = Read<Words>(at + 8 * s * pitch_);
 #pragma unroll
-          for (int i = 0; i < 2 * kAtOnce; ++i) {
-            r[d + i / 2][s][i % 2] = kBits == 4
-                                         ? __byte_perm(x.w[i], x.w[i ^ 1], selector_ + kBothBytes * 0x400)
-                                         : __byte_perm(x.w[2 * i % kWords], x.w[(2 * i + 1) % kWords], selector_);
-          }
+          for (int i = 0; i < 2 * kAtOnce; ++i)
+            r[d + i / 2][s][i % 2] = __byte_perm(x.w[kEach * i], x.w[kEach * i ^ 1], selector_);
         }
       }
+    }
+  }
+
+  SPLITK_DEVICE void LoadPermuted(uint32_t (&r)[4][kCodeStrips][2], int stage, uint32_t k) const {
+    const int at = stage + offset_ + InLine(k / 2);
+#pragma unroll
+    for (int s = 0; s < kCodeStrips; ++s) {
+      const uint2 words = Read<uint2>(at + 8 * s * pitch_);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) r[i / 2][s][i % 2] = i < 4 ? words.x : words.y;
+    }
+  }
+
+  // The same reader, for the usual order.
+  SPLITK_DEVICE CodeReader InOrder(bool permuted, uint32_t lane) const {
+    CodeReader reader = *this;
+    reader.twist_ ^= permuted ? lane % 4 * 8 : 0;
+    return reader;
+  }
+
+  // Of any type. Nibbles end up at bits 0 and 16.
+  SPLITK_DEVICE void Load(Format format, uint32_t (&r)[1][kCodeStrips][2], int stage, int k) const {
+    const bool mn_major = format.reading == Reading::kMnMajorMatrices;
+    if (BitsOf(format.dtype) == 8) return mn_major ? Load<8, true>(r, stage, k) : Load<8, false>(r, stage, k);
+    mn_major ? Load<4, true>(r, stage, k) : Load<4, false>(r, stage, k);
+#pragma unroll
+    for (int i = 0; i < 2 * kCodeStrips; ++i) {
+      uint32_t& x = r[0][i / 2][i % 2];
+      x = mn_major ? x >> i / 2 * 4 : __byte_perm(x, x >> 4, 0x0400);
     }
   }
 
@@ -84,8 +112,39 @@ class CodeReader {
     return first / kSwizzledLine * box_step_ + (first % kSwizzledLine ^ twist_ ^ more);
   }
 
-  int offset_, pitch_, twist_, box_step_;
+  const int& pitch_;
+  int offset_, twist_, box_step_;
   uint32_t selector_;
+};
+
+// B beside codes, where it is K-major and aligned.
+class ActivationReader {
+ public:
+  SPLITK_DEVICE ActivationReader(const ScaledParams& p, int col, bool permuted) : pitch_(p.sources[kB].layout.pitch) {
+    const int line = col + (permuted ? Lane() / 4 : Lane() % 8), byte = permuted ? Lane() % 4 * 32 : Lane() / 8 * 16;
+    offset_ = Keep(p.sources[kB].layout.offset + line * pitch_ + byte);
+  }
+
+  template <bool kPermuted, int kDepth, int kStrips>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips][2], int stage, int k) const {
+#pragma unroll
+    for (int i = 0; i < kDepth / 2 * kStrips; ++i) {
+      const int d = i / kStrips * 2, s = i % kStrips, at = stage + offset_ + 2 * k + 8 * s * pitch_;
+      uint32_t (&first)[2] = r[d][s], (&second)[2] = r[d + 1][s];
+      if constexpr (kPermuted) {
+        const uint4 x = Read<uint4>(at + 8 * d);
+        first[0] = __byte_perm(x.x, x.z, 0x5410), first[1] = __byte_perm(x.x, x.z, 0x7632);
+        second[0] = __byte_perm(x.y, x.w, 0x5410), second[1] = __byte_perm(x.y, x.w, 0x7632);
+      } else {
+        ptx::LoadMatrices<false>(ptx::SharedAddress(shared_memory) + at + 32 * d, first[0], first[1], second[0],
+                                 second[1]);
+      }
+    }
+  }
+
+ private:
+  const int& pitch_;
+  int offset_;
 };
 
 SPLITK_DEVICE constexpr uint32_t Both(uint32_t half) { return half * 0x10001u; }
@@ -106,54 +165,75 @@ SPLITK_DEVICE uint32_t RoundToPair(float first, float second) {
                : BitCast<uint32_t>(__floats2half2_rn(first, second));
 }
 
+// In place of a nibble's number: the codes are where K-major nibbles or bytes have them.
+constexpr int kAsRead = -1;
+
 // Integer codes less their zero point. Bits that are put in the mantissa of a power of two add to it, and flipping the
 // sign bit makes a signed code an unsigned one. A zero point goes the same way, so the subtraction undoes both.
 //
-// With kApart the second code is at bit 20. f16 has room for that. bf16 has not, but its subnormal numbers and its
-// least normal ones are evenly spaced, so eight bits alone in a half count in units of 2^-133. No bf16 is large enough
-// to undo that wholly, and the results are kShrink times too small.
-template <bool kBF16, int kBits, bool kApart>
+// An odd nibble is taken where it is, at bit 4. f16's mantissa has room for that. bf16's has not, but its subnormal
+// numbers and its least normal ones are evenly spaced, so eight bits alone in a half count in units of 2^-133. No bf16
+// is large enough to undo that wholly, so all of its results are too small by a factor, which the scale makes up for.
+//
+// The constants have an even nibble's value in their low half, and an odd one's in their high half.
+template <bool kBF16, int kBits>
 class IntegerCodes {
  public:
-  static constexpr int kLog2Shrink = kBF16 && kApart ? 2 : 0;
+  static constexpr int kLog2Factor = kBF16 && kBits == 4 ? 2 : 0;
 
-  SPLITK_DEVICE explicit IntegerCodes(bool is_signed)
-      : magic_(kPower | (is_signed != kTopBitApart ? kMask & ~(kMask >> 1) : 0)) {}
-
-  // What `Less` takes, of a zero point that is alone in its word.
-  SPLITK_DEVICE uint32_t Negated(uint32_t zero) const {
-    return MultiplyPairs<kBF16>(Biased(zero * (kApart ? 0x100001u : 0x10001u)), kFactors ^ Both(0x8000));
+  static SPLITK_DEVICE constexpr uint32_t MagicOf(bool is_signed) {
+    return kPowers | (is_signed != kTopBitApart ? kMasks & ~(kMasks >> 1) : 0);
   }
 
-  SPLITK_DEVICE uint32_t Less(uint32_t codes, uint32_t negated) const {
-    return ptx::FmaPairs<kBF16>(Biased(codes), kFactors, negated);
+  SPLITK_DEVICE explicit IntegerCodes(uint32_t magic) : magic_(magic) {}
+
+  // Such a constant for `Less` to add, of a zero point.
+  SPLITK_DEVICE uint32_t Negated(uint32_t zero) const {
+    return MultiplyPairs<kBF16>(Biased(zero * (kBits == 4 ? 0x100001u : 0x10001u), kAsRead), kUnits ^ Both(0x8000));
+  }
+
+  SPLITK_DEVICE uint32_t Less(uint32_t codes, int nibble, uint32_t negated) const {
+    return ptx::FmaPairs<kBF16>(Biased(nibble < 2 ? codes : codes >> 8, nibble), For(nibble, kUnits), negated);
   }
 
  private:
   static constexpr bool kTopBitApart = kBF16 && kBits == 8;
-  static constexpr uint32_t kMask = kBits == 8 ? Both(0xff) : kApart ? 0x00f0000f : Both(0xf);
-  static constexpr uint32_t kPower = kBF16 && kApart ? PowerOfTwo<true>(7) : Both(PowerOfTwo<kBF16>(kBF16 ? 7 : 10));
-  static constexpr uint32_t kFactors = PowerOfTwo<kBF16>(-kLog2Shrink) | PowerOfTwo<kBF16>(!kApart ? 0
-                                                                                           : kBF16 ? 129 - kLog2Shrink
-                                                                                                   : -4)
-                                                                             << 16;
+  static constexpr uint32_t kMasks = kBits == 8 ? Both(0xff) : 0x00f0000f;
+  static constexpr uint32_t kPowers = kLog2Factor ? PowerOfTwo<true>(7) : Both(PowerOfTwo<kBF16>(kBF16 ? 7 : 10));
+  static constexpr uint32_t kUnits = PowerOfTwo<kBF16>(-kLog2Factor) | PowerOfTwo<kBF16>(kBits == 8 ? 0
+                                                                                         : kBF16    ? 129 - kLog2Factor
+                                                                                                    : -4)
+                                                                           << 16;
 
-  SPLITK_DEVICE uint32_t Biased(uint32_t x) const {
-    if constexpr (!kTopBitApart) return (x & kMask) ^ magic_;
+  // The half of a constant for this nibble, in both halves.
+  static SPLITK_DEVICE uint32_t For(int nibble, uint32_t x) {
+    return nibble == kAsRead ? x : Both(nibble % 2 ? x >> 16 : x & 0xffff);
+  }
+
+  SPLITK_DEVICE uint32_t Biased(uint32_t x, int nibble) const {
+    if constexpr (!kTopBitApart) return ptx::MaskAndFlip(x, For(nibble, kMasks), For(nibble, magic_));
     // bf16 has room for seven bits, so this is (128 + low bits) - (128 or 256).
-    return ptx::FmaPairs<true>((x & Both(0x80)) ^ magic_, Both(0xbf80), ptx::MaskAndSet(x, Both(0x7f), kPower));
+    return ptx::FmaPairs<true>(ptx::MaskAndFlip(x, Both(0x80), magic_), Both(0xbf80),
+                               ptx::MaskAndSet(x, Both(0x7f), kPowers));
   }
 
   uint32_t magic_;
 };
 
-// The e2m1 codes at bits kAt and 16 + kAt. Their magnitudes go to the bottom of the exponent and the top of the
-// mantissa, and the addition carries their signs up.
-template <bool kBF16, int kAt = 0>
-SPLITK_DEVICE uint32_t FromE2M1(uint32_t x) {
-  constexpr int kTo = kBF16 ? 6 : 9;
-  const uint32_t moved = ((x & Both(0xf << kAt)) << (kTo - kAt)) + Both(0x8000 - (8 << kTo));
-  return MultiplyPairs<kBF16>(moved & Both(0x8000 | 7 << kTo), Both(PowerOfTwo<kBF16>(kBF16 ? 126 : 14)));
+// The e2m1 codes in this nibble of each half. Their magnitudes go to the bottom of the exponent and the top of the
+// mantissa, and a multiplication corrects the exponent's bias.
+template <bool kBF16>
+SPLITK_DEVICE uint32_t FromE2M1(uint32_t x, int nibble) {
+  if constexpr (kBF16) {
+    // A byte's two nibbles share this: their magnitudes at bits 2 and 6, and their signs at 11 and 15.
+    const uint32_t spread = ptx::Blend(nibble < 2 ? x << 2 : x >> 6, Both(0x1ff), nibble < 2 ? x << 8 : x);
+    return MultiplyPairs<true>((nibble % 2 ? spread : spread << 4) & Both(0x81c0), Both(PowerOfTwo<true>(126)));
+  } else {
+    // The addition carries the signs up.
+    const int at = nibble % 2 * 4;
+    const uint32_t moved = (((nibble < 2 ? x : x >> 8) & Both(0xf << at)) << (9 - at)) + Both(0x7000);
+    return MultiplyPairs<false>(moved & Both(0x8e00), Both(PowerOfTwo<false>(14)));
+  }
 }
 
 SPLITK_DEVICE float FromE8M0(uint32_t byte) {
@@ -172,10 +252,10 @@ template <class Visit>
 SPLITK_DEVICE void WithDecoder(DType type, Visit visit) {
   if (type == DType::kE4M3) return visit([](uint32_t x) { return ptx::E4M3ToF16(x); });
   if (type == DType::kE5M2) return visit([](uint32_t x) { return __byte_perm(x, 0, 0x1404); });
-  if (type == DType::kE2M1) return visit([](uint32_t x) { return FromE2M1<false>(x); });
+  if (type == DType::kE2M1) return visit([](uint32_t x) { return FromE2M1<false>(x, 0); });
   const uint32_t mask = BitsOf(type) == 4 ? Both(0xf) : Both(0xff);
   const uint32_t magic = Both(PowerOfTwo<false>(10)) | (IsSigned(type) ? mask & ~(mask >> 1) : 0);
-  visit([=](uint32_t x) { return ptx::FmaPairs<false>(magic, Both(0xbc00), (x & mask) ^ magic); });
+  visit([=](uint32_t x) { return ptx::FmaPairs<false>(magic, Both(0xbc00), ptx::MaskAndFlip(x, mask, magic)); });
 }
 
 // A table's entry of any type, which is so many bits into a stage.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "ffi/cuda/pipeline/staging.cuh"
 
@@ -17,58 +18,67 @@ SPLITK_DEVICE int64_t FirstBitOf(const ScaledParams& p, const TableSource& table
   return bit;
 }
 
-// Starts the copies for `depth` of K from `k` on. By one whole warp.
-SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, const Block& block, int k, int depth,
+// Starts the copies for the stage that starts at `k`. By one whole warp, and the next stage may be waiting for it, so
+// the usual loop has no branch.
+SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, const Block& block, int k,
                              const Ring& ring) {
   const StagedTable& layout = table.layout;
-  const auto entries = [](const Divisor& size, int first, int length, int pitch) -> int {
-    return pitch == 0 ? 1 : size.Divide(first + length - 1) - size.Divide(first) + 1;
-  };
-  const int rows = entries(p.block_rows, block.row, min(p.schedule.tile_rows, p.to.m - block.row), layout.row_pitch);
-  const int groups = entries(p.block_k, k, depth, layout.k_pitch);
-  const int lines = layout.mn_major ? groups : rows, bits = (layout.mn_major ? rows : groups) * BitsOf(layout.dtype);
-  const int64_t stride = layout.mn_major ? layout.k_stride : layout.row_stride;
-  const int pitch = layout.mn_major ? layout.k_pitch : layout.row_pitch;
-
-  const int first_line = Lane() >> layout.log2_lanes, at_once = 32 >> layout.log2_lanes;
-  const uint32_t lanes = 1 << layout.log2_lanes, part = ring.address() + layout.offset;
+  const uint32_t first_line = Lane() >> layout.log2_lanes, at_once = 32 >> layout.log2_lanes;
   const uint64_t first = FirstBitOf(p, table, block) + p.block_k.Divide(k) * layout.k_stride;
+  const uint32_t own = first % kChunkBits + first_line * layout.pitch;
+  const int bytes = (own % 8 + layout.line_bits + 7) / 8, step = 16 << layout.log2_lanes;
+  const char* const source = table.data + (first + first_line * layout.stride) / 8;
+  const uint32_t target = ring.address() + layout.offset + own / 8;
   const uint64_t policy = ptx::CachePolicy(false);
-  uint64_t from = first + first_line * stride;
-  uint32_t to = first % kChunkBits + first_line * pitch;
+
+  // Calls `copy(wanted, to, from)` for so many chunks of a line at a time.
+  const auto for_each = [&](auto chunks, auto copy) {
 #pragma unroll 1
-  for (int line = first_line; line < lines; line += at_once, from += at_once * stride, to += at_once * pitch) {
+    for (int skip = Lane() * 16 & (step - 1); skip < bytes + 15; skip += chunks * step) {
+      uint32_t to = target + skip;
+      const char* from = source + skip;
 #pragma unroll 1
-    for (uint32_t chunk = Lane() & (lanes - 1); chunk * kChunkBits < to % kChunkBits + bits; chunk += lanes) {
-      const char* const source = table.data + (from / kChunkBits + chunk) * 16;
-      const uint32_t target = part + (to / kChunkBits + chunk) * 16;
-      source + 16 <= table.end ? ptx::CopyChunkIf(true, target, source, policy)
-                               : CopyLastChunk(target, source, table.end - source);
+      for (int line = first_line; line < layout.lines; line += at_once) {
+#pragma unroll
+        for (int i = 0; i < chunks; ++i) {
+          copy(skip + i * step < bytes + static_cast<int>(to % 16), (to & ~15u) + i * step,
+               Lines::AlignDown(from) + i * step);
+        }
+        to += at_once * layout.pitch / 8, from += at_once * static_cast<uint64_t>(layout.stride) / 8;
+      }
     }
+  };
+  const uint64_t end = first + (layout.lines - 1) * layout.stride + layout.line_bits;
+  if (table.data + CeilDiv(end, kChunkBits) * 16 <= table.end) {
+    for_each(std::integral_constant<int, 2>{},
+             [&](bool wanted, uint32_t to, const char* from) { ptx::CopyChunkIf(wanted, to, from, policy); });
+  } else {
+    for_each(std::integral_constant<int, 1>{}, [&](bool wanted, uint32_t to, const char* from) {
+      ptx::CopyChunkIf(wanted && from + 16 <= table.end, to, from, policy);
+      if (wanted && from < table.end && table.end < from + 16) CopyLastChunk(to, from, table.end - from);
+    });
   }
 }
 
 // A lane's place in one table. The arithmetic is modulo 2^32.
 class TableCursor {
  public:
-  // `row` is one of the tile's. Those past the operand's last repeat it.
+  // `row` is one of the tile's. Those past the operand's last have room in the stage, and their sums are dropped.
   SPLITK_DEVICE TableCursor(const ScaledParams& p, const TableSource& table, const Block& block, int row)
-      : p_(p), layout_(table.layout), head_(Keep(static_cast<int>(FirstBitOf(p, table, block)))) {
-    const int blocks = p.block_rows.Divide(min(block.row + row, p.to.m - 1)) - p.block_rows.Divide(block.row);
+      : layout_(table.layout), head_(Uniform(static_cast<int>(FirstBitOf(p, table, block)))) {
+    const int blocks = p.block_rows.Divide(block.row + row) - p.block_rows.Divide(block.row);
     origin_ = Keep(layout_.offset * 8 + blocks * layout_.row_pitch);
   }
 
-  SPLITK_DEVICE DType dtype() const { return layout_.dtype; }
+  SPLITK_DEVICE const StagedTable& layout() const { return layout_; }
 
-  // Where the row's entry for a block along K is, in bits from the start of the stage that starts at `stage_begin`.
-  SPLITK_DEVICE uint32_t BitOf(uint32_t group, int stage_begin) const {
-    const uint32_t first = p_.block_k.Divide(stage_begin);
+  // Where the row's entry for a block along K is, in bits from the start of a stage that starts in block `first`.
+  SPLITK_DEVICE uint32_t BitOf(uint32_t group, uint32_t first) const {
     const uint32_t head = (head_ + first * static_cast<uint32_t>(layout_.k_stride)) % kChunkBits;
-    return (origin_ + head - first * layout_.k_pitch) + group * layout_.k_pitch;
+    return origin_ + head + (group - first) * layout_.k_pitch;
   }
 
  private:
-  const ScaledParams& p_;
   const StagedTable& layout_;
   uint32_t head_, origin_;
 };
