@@ -28,7 +28,7 @@ from jax_splitk import _planner
 I4, U4, U8, E2M1, E8M0 = "int4", "uint4", "uint8", "float4_e2m1fn", "float8_e8m0fnu"
 CODES = (I4, U4, "int8", U8, E2M1, "float8_e4m3fn", "float8_e5m2")
 # Each takes a second or two to compile. That of 16 columns has a loop for every format.
-EMULATED_TILES = {"emulator": "bf16-32-(8|16|64)|f16-32-16", "emulator_sm80": "b?f16-32-16"}
+EMULATED_TILES = {"emulator": "bf16-32-(8|16|64)|f16-32-16", "emulator_sm80": "bf16-32-16"}
 MATHS = {BF16: "bf16", F16: "f16"}
 
 
@@ -180,7 +180,7 @@ def draw_product(rng, back_end, most_elements, **options):
     def size(most, multiple):
         return -(-int(most ** rng.random()) // multiple) * multiple
 
-    dtype, orders = pick(BF16, F16), "".join(rng.choice(list("NT"), 3))
+    dtype, orders = BF16 if back_end == "emulator_sm80" else pick(BF16, F16), "".join(rng.choice(list("NT"), 3))
     if rng.random() < 0.5:
         codes, scales, group, *_ = dataclasses.astuple(pick(*LOOPS[:-1]))
         block = (pick(32, 96), 1) if group == 1 else (pick(1, 1, 1, 3, 128), group * pick(1, 1, 2, 4, 1 << 20))

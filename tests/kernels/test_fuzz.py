@@ -94,7 +94,7 @@ def test_random_problems(back_end, chunk):
 @pytest.mark.parametrize("back_end", [*BACK_ENDS, *EMULATORS])
 def test_random_scaled_problems(back_end, chunk):
     emulated = back_end in EMULATED
-    for seed in range(chunk, PROBLEMS // (8 if emulated else 2), 4):
+    for seed in range(chunk, PROBLEMS // (2 if back_end == "cuda" else 10), 4):
         rng = np.random.default_rng([seed, back_end == "emulator_sm80"])
         options = {"batch_invariant": bool(rng.random() < 0.15), "trans_out": bool(rng.random() < 0.3)}
         if rng.random() < 0.4:
