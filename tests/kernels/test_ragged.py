@@ -120,6 +120,15 @@ def test_any_sizes_stay_inside_the_arrays(back_end, cut, sizes):
 
 
 @everywhere
+def test_sizes_that_add_up_to_two_to_the_32_do_not_wrap(back_end):
+    sizes = np.full(2**19 + 1, 2**13)
+    product = RaggedProduct(
+        back_end, ones(8, 2**13), ones(2**13, 8), sizes=sizes, cut=K, held=1, offset=2**19, slices=1
+    )
+    np.testing.assert_array_equal(product.run(plans_of(product)[0]), 0)
+
+
+@everywhere
 @pytest.mark.parametrize("cut", [M, N, K])
 @pytest.mark.parametrize("offset", [0, 2, 4, 5, -1, -2, MOST, -MOST - 1])
 def test_the_arrays_hold_the_groups_from_an_offset_on(back_end, cut, offset):
