@@ -70,7 +70,7 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(
     const bool wanted = block.row + row < p.to.m && block.col + col < (kRagged ? block.share.cols.end : p.to.n) &&
                         (!p.to.mirror || block.row + row < block.col + col + kCols * kFragmentCols);
     const Range slice = ElementsOf(p.schedule, block);
-    Runs runs = block.runs(p.schedule);
+    Runs runs = kRagged ? Runs(block.units.size(), block.share.runs) : p.schedule.partition.RunsOf(block.units);
     RunTotal<Acc, kRows * kCols, kTotalInRegisters> total;
     const auto order_columns = [&] {
       if constexpr (!kFused && std::is_same_v<Acc, float> && kCols > 1) {

@@ -57,7 +57,7 @@ class BlockReducer {
         if (f % kCols < cols) put(f / kCols, f % kCols, Quad<Acc>::Of(sums[f]));
       }
     };
-    if (exit() == Exit::kToWorkspace) {
+    if (p_.exit == Exit::kToWorkspace && !block_.share.alone) {
       const int m = block_.row + row * kFragmentRows, n = block_.col + col * kFragmentCols;
       Quad<Acc>* const first = InSlot(blockIdx.y, m, n) + Lane();
       for_each([&](int i, int j, const Quad<Acc>& quad) {
@@ -100,7 +100,7 @@ class BlockReducer {
   // By every thread, last. The loading warps get here early, so they take the first fragments, and have their writers
   // ready before the block's barrier. The computing warps are what that barrier waits for, and go there first.
   SPLITK_DEVICE void Collect() const {
-    if (exit() != Exit::kThroughShared) return;
+    if (p_.exit != Exit::kThroughShared && !block_.share.alone) return;
     const int first = Warp();
     const bool early = first < kLoadWarps;
     if (!early) ptx::SyncBlock();
@@ -124,7 +124,7 @@ class BlockReducer {
         if (remote) ptx::WaitForCluster(remote, 0);
         return AddInOrder<4>(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), 32, terms);
       };
-      if (to_workspace()) {
+      if (to_.workspace && !block_.share.alone) {
         Quad<Acc>* const quad = Keep(InSlot(group, corner.row, corner.col) + Lane());
         const bool wanted = Keep(Wanted(to_, corner.row, corner.col));
         const Quad<Acc> sum = add_sources();
@@ -162,12 +162,8 @@ class BlockReducer {
     return {block_.row + static_cast<int>(fragment) * kFragmentRows, block_.col + col * kFragmentCols};
   }
 
-  SPLITK_DEVICE Exit exit() const { return block_.share.alone ? Exit::kThroughShared : p_.exit; }
-  SPLITK_DEVICE bool to_workspace() const { return to_.workspace && !block_.share.alone; }
-
   SPLITK_DEVICE Quad<Acc>* InSlot(uint32_t group, int row, int col) const {
-    return InWorkspace<Acc>(to_, group, block_.ragged ? block_.share.slot : block_.entry, row,
-                            col - block_.share.cols.begin);
+    return InWorkspace<Acc>(to_, group, block_.share.slot, row, col - block_.share.cols.begin);
   }
 
   // From the start of shared memory.

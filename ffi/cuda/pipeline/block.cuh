@@ -41,7 +41,8 @@ SPLITK_DEVICE uint32_t HiddenZero() { return gridDim.z - 1; }
 
 SPLITK_DEVICE int Warp() { return Uniform(threadIdx.x / 32); }
 
-// What a block of a ragged call has in place of the problem's own bounds. groups.cuh finds it.
+// What a block of a ragged call has in place of the problem's own bounds. groups.cuh finds it. In any other block it is
+// zero, but for the slot.
 struct Share {
   Range k;     // Its units count from the start of this.
   Range cols;  // Those of its slot.
@@ -60,7 +61,7 @@ struct Block {
 
   SPLITK_DEVICE explicit Block(const Schedule& schedule) {
     const TileIndex tile = schedule.order(blockIdx.x >> schedule.multicast);
-    entry = tile.entry;
+    entry = share.slot = tile.entry;
     row = ((tile.row << schedule.multicast) + (blockIdx.x & schedule.multicast)) * schedule.tile_rows;
     col = tile.col * schedule.tile_cols;
     units = schedule.partition.Slice(blockIdx.y);
@@ -68,10 +69,6 @@ struct Block {
   }
 
   SPLITK_DEVICE int k_end(const Schedule& schedule) const { return ragged ? share.k.end : schedule.k; }
-
-  SPLITK_DEVICE Runs runs(const Schedule& schedule) const {
-    return ragged ? Runs(units.size(), share.runs) : schedule.partition.RunsOf(units);
-  }
 };
 
 // One side's position in the ring. A stage's `full` barrier completes when its data has landed, and its `empty` barrier
