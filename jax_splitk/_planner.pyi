@@ -14,6 +14,8 @@ MAX_SLICES: int
 MAX_CLUSTER: int
 MAX_BATCH_AXES: int
 MAX_BLOCKS: int
+MAX_STACK: int
+STACK_ROWS: int
 MAX_EXTENT: int
 CALL_AND_PLAN_BYTES: int  # With address_of, for tests/emulator.
 
@@ -34,6 +36,8 @@ class Load:
         scales: Array | None = None,
         zeros: Array | None = None,
         block: Sequence[int] | None = None,
+        later_scales: Sequence[Array] = ...,
+        later_zeros: Sequence[Array] = ...,
     ) -> None: ...
 
 class Groups:
@@ -67,6 +71,7 @@ class Call:
         a_load: Load | None = None,
         b_load: Load | None = None,
         groups: Groups | None = None,
+        stacked: bool = False,
     ) -> None: ...
 
 class Device:
@@ -98,6 +103,7 @@ class Plan:
     cluster: int
     workspace: bool
     workspace_bytes: int
+    apart: bool
     warp_rows: int
     warp_cols: int
     k_warps: int
@@ -124,6 +130,7 @@ def plan(call: Call, device: Device, workspace_bytes: int) -> Plan:
 def candidates(call: Call, device: Device, workspace_bytes: int) -> list[Plan]: ...
 def address_of(value: Call | Plan, /) -> int: ...
 def tiles(ragged: bool = False) -> list[tuple[str, str, int, int]]: ...
+def scaled_loops() -> list[str]: ...
 
 class Geometry:
     """How a GPU plan lays its work out. Pairs are for the kernel's rows and columns."""
@@ -132,6 +139,7 @@ class Geometry:
     copies: list[str]
     swizzled: list[bool]
     exit: str
+    loop: int  # In the kernel's table of main loops, or negative for its general one.
     blocks: int
     stage_bytes: int
     shared_bytes: int

@@ -26,7 +26,8 @@ struct LoadArrays {
   std::optional<DType> type;  // By default, that of the first block.
   std::vector<Array> blocks;  // After the first, which is the operand's own array.
   std::optional<Array> shift, weights, scales, zeros;
-  std::optional<std::vector<int64_t>> block;  // Along the rows, and along K.
+  std::optional<std::vector<int64_t>> block;               // Along the rows, and along K.
+  std::vector<Array> later_scales = {}, later_zeros = {};  // Of `blocks`, in a stacked call.
 };
 
 // Ragged, in problem.h, has the meaning.
@@ -43,6 +44,7 @@ struct Call {
   bool highest = false, symmetric = false, batch_invariant = false;
   LoadArrays loads[2] = {};  // Of kA and kB.
   GroupArrays groups = {};
+  bool stacked = false;  // See stack.h.
 
   // Whether `test(array)` holds for any operand or for `out`.
   template <class Test>
@@ -50,7 +52,8 @@ struct Call {
     const auto holds = [&](const std::optional<Array>& array) { return array && test(*array); };
     const auto in_load = [&](const LoadArrays& load) {
       return holds(load.shift) || holds(load.weights) || holds(load.scales) || holds(load.zeros) ||
-             std::ranges::any_of(load.blocks, test);
+             std::ranges::any_of(load.blocks, test) || std::ranges::any_of(load.later_scales, test) ||
+             std::ranges::any_of(load.later_zeros, test);
     };
     return std::ranges::any_of(arrays, holds) || std::ranges::any_of(loads, in_load) || holds(groups.sizes) ||
            holds(groups.offset);

@@ -126,9 +126,10 @@ std::vector<std::string_view> Words(std::string_view text) {
 
 // A later release may give any other name a meaning, so to pass one over could give a wrong result.
 void RefuseOtherAttributes(const XlaAttrs& attrs) {
-  constexpr std::string_view kKnown[] = {
-      "operands", "results",   "axes",   "bits",      "a_type",  "b_type",          "alpha",   "beta",    "activation",
-      "highest",  "symmetric", "slices", "reduction", "swizzle", "batch_invariant", "a_block", "b_block", "ragged"};
+  constexpr std::string_view kKnown[] = {"operands",  "results", "axes",      "bits",       "a_type",
+                                         "b_type",    "alpha",   "beta",      "activation", "highest",
+                                         "symmetric", "slices",  "reduction", "swizzle",    "batch_invariant",
+                                         "a_block",   "b_block", "ragged",    "stacked"};
   for (std::string_view name : attrs) {
     if (std::ranges::count(kKnown, name) == 0) Reject("this release does not implement the attribute ", name);
   }
@@ -172,12 +173,16 @@ Array& PlaceOf(Call& call, std::string_view name) {
     if (place->has_value()) Reject("operands has ", name, " twice");
     return place->emplace();
   }
-  if (!name.starts_with("a.") && !name.starts_with("b.")) Reject("this release does not implement the operand ", name);
-  std::vector<Array>& blocks = (name[0] == 'a' ? a : b).blocks;
-  if (name.substr(2) != std::to_string(blocks.size() + 1)) {
-    Reject("operands has ", name, " where the next block is ", name.substr(0, 2), blocks.size() + 1);
+  const std::pair<std::string_view, std::vector<Array>*> lists[] = {
+      {"a.", &a.blocks}, {"b.", &b.blocks}, {"b_scales.", &b.later_scales}, {"b_zeros.", &b.later_zeros}};
+  for (const auto& [prefix, list] : lists) {
+    if (!name.starts_with(prefix)) continue;
+    if (name.substr(prefix.size()) != std::to_string(list->size() + 1)) {
+      Reject("operands has ", name, " where the next block is ", prefix, list->size() + 1);
+    }
+    return list->emplace_back();
   }
-  return blocks.emplace_back();
+  Reject("this release does not implement the operand ", name);
 }
 
 // Turns each complex row of a block into two real ones, which moves no data if the rows are innermost.
@@ -207,6 +212,7 @@ XlaCall DecodeV2(XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   call.loads[kA].block = ListAttribute(attrs, "a_block");
   call.loads[kB].block = ListAttribute(attrs, "b_block");
   if (attrs.contains("ragged")) call.groups.label = Attribute<int64_t>(attrs, "ragged");
+  call.stacked = attrs.contains("stacked") && Attribute<bool>(attrs, "stacked");
 
   const std::string_view results = Attribute<std::string_view>(attrs, "results");
   if (results != "out workspace") {

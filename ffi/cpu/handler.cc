@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ffi/call/overlap.h"
+#include "ffi/call/stack.h"
 #include "ffi/cpu/ragged.h"
 #include "ffi/cpu/stages.h"
 #include "ffi/planner/planner.h"
@@ -70,18 +71,20 @@ void RunOnPool(ffi::ThreadPool& pool, const Stage& stage) {
 
 template <class RunStage>
 void Run(const Call& call, const std::optional<Plan>& plan, Workspace workspace, RunStage run_stage) {
-  Problem problem = Describe(call);
+  std::vector<Problem> problems = DescribeEach(call);
   workspace = UsableWorkspace(call, workspace);
   const Array& out = *call.arrays[kOut];
   std::vector<char> staged(ResultOverlapsOperand(call) ? BytesOf(out) : 0);
-  if (!staged.empty()) problem.epilogue.out.data = staged.data();
+  if (!staged.empty()) Redirect(problems, out, staged.data());
   const auto choose = [&](const Problem& dense, int64_t workspace_bytes) {
     return plan ? *plan : dense.needs_plan() ? MakePlan(dense, Device{}, workspace_bytes) : Plan{};
   };
-  const std::vector<Stage> stages =
-      problem.ragged.present() ? MakeRaggedStages(problem, choose, workspace)
-                               : MakeStages(problem, choose(problem, workspace.bytes), workspace.data, workspace.bytes);
-  for (const Stage& stage : stages) run_stage(stage);
+  for (const Problem& problem : problems) {
+    const std::vector<Stage> stages = problem.ragged.present() ? MakeRaggedStages(problem, choose, workspace)
+                                                               : MakeStages(problem, choose(problem, workspace.bytes),
+                                                                            workspace.data, workspace.bytes);
+    for (const Stage& stage : stages) run_stage(stage);
+  }
   if (!staged.empty()) std::memcpy(out.data, staged.data(), staged.size());
 }
 

@@ -8,6 +8,7 @@
 #include "ffi/layout/geometry.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/problem.h"
+#include "ffi/layout/stack.h"
 #include "ffi/layout/swizzle.h"
 
 namespace splitk {
@@ -60,6 +61,26 @@ struct BatchSteps {
   }
 };
 
+// The rows at which the second and later matrices of a stack start (layout/stack.h). INT32_MAX stands for none.
+struct StackStarts {
+  int rows[kMaxStack - 1] = {INT32_MAX, INT32_MAX, INT32_MAX};
+
+  struct Place {
+    int matrix, row;
+  };
+
+  SPLITK_INLINE Place Find(int row) const {
+    Place place = {0, row};
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+    for (int i = 0; i < kMaxStack - 1; ++i) {
+      if (row >= rows[i]) place = {i + 1, row - rows[i]};
+    }
+    return place;
+  }
+};
+
 // An operand's part of a stage is a series of boxes, which follow each other along its lines.
 struct WgmmaSource {
   uint16_t bytes, box_bytes;
@@ -72,10 +93,12 @@ struct WgmmaParams {
   CUtensorMap maps[2];
   WgmmaSource sources[2];
   DType a_dtype;
+  StackStarts stack;
   Schedule schedule;
   ReducerParams reducer;
   Destination to;
   BatchSteps steps[2];
+  CUtensorMap later_maps[kMaxStack - 1];  // Of A.
 };
 
 struct StagedSource {
@@ -135,8 +158,11 @@ static_assert(sizeof(FusedParams) <= 4096, "Drivers before CUDA 12.1 take no mor
 
 struct TableSource {
   StagedTable layout;
-  const char *data, *end;  // The table starts `first_bit` bits into the chunk at `data`.
-  int first_bit;
+  int first_bit;  // The table starts so far into the chunk at `data`.
+  // For each matrix of a stack. `data` is where the table would start if it had the rows of the earlier ones too.
+  struct {
+    const char *data, *end;
+  } memory[kMaxStack];
   int64_t batch_stride[kMaxBatchAxes];  // In bits.
 };
 
@@ -146,7 +172,9 @@ struct ScaledParams : StagedParams {
   int log2_block_k;     // Rounded up.
   bool varies_along_k;  // Within a fragment.
   bool has_zeros;
-  TableSource tables[2];  // Scales and zeros. Without zeros, both are the scales.
+  StackStarts stack;
+  TableSource tables[2];                  // Scales and zeros. Without zeros, both are the scales.
+  CUtensorMap later_maps[kMaxStack - 1];  // Of A.
 };
 
 // How blocks find their items (layout/items.h).

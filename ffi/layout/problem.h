@@ -152,6 +152,7 @@ struct Problem {
   OperandLoad loads[2];  // Of kA and kB.
   Scaling scaling[2];
   Ragged ragged;
+  int64_t stack_unit = 0;    // If it stands for a stack (stack.h), a divisor of each matrix's columns.
   int64_t slice_stride = 0;  // In `out` for kPartials, in `a` for kReduce.
   bool highest = false;      // f32 operands keep their accuracy instead of being rounded to tf32.
   bool symmetric = false;    // `b` is `a`, with the same strides, blocks and shift. Their weights may differ.

@@ -12,6 +12,7 @@
 #include "ffi/layout/loads.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/reject.h"
+#include "ffi/layout/stack.h"
 #include "ffi/layout/tiles.h"
 #include "ffi/planner/cost.h"
 #include "ffi/planner/ragged.h"
@@ -65,6 +66,7 @@ class Lister {
         device_.hopper && Mappable(p_, kA) && Mappable(p_, kB) && WgmmaTakes(p_.a.dtype, p_.b.dtype, MnMajor(p_.b));
     for (const Tile& tile : kTiles) {
       if (tile.math != MathOf(p_, tile.kernel) || tile.ragged) continue;
+      if (p_.stack_unit && tile.kernel != Kernel::kWgmma) continue;
       if (tile.kernel == Kernel::kMma) ListMma(tile);
       if (tile.kernel == Kernel::kWgmma && wgmma) ListWgmma(tile);
       if (tile.kernel == Kernel::kStagedWgmma && device_.hopper) ListStagedWgmma(tile);
@@ -316,6 +318,7 @@ class Lister {
       return std::tie(o.slices, o.cluster, o.workspace, o.stage_k, o.stages) ==
              std::tie(plan.slices, plan.cluster, plan.workspace, plan.stage_k, plan.stages);
     };
+    if (p_.stack_unit && !ReadsStack(p_, plan, geometry)) return false;
     if (geometry.blocks > kMaxGrid || std::any_of(plans_.begin() + first_ring_, plans_.end(), same)) return false;
     plan.microseconds = Microseconds(p_, device_, plan, geometry);
     fastest_ = std::min(fastest_, plan.microseconds);
@@ -376,6 +379,8 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
     const bool swap = problem.scaling[kB].present();
     CheckScaled(swap ? Swapped(problem) : problem);
     list(swap);
+  } else if (problem.stack_unit) {
+    list(true);
   } else if (problem.ragged.present() && problem.ragged.cut != Cut::kK) {
     list(problem.ragged.cut == Cut::kM);
   } else {
@@ -384,6 +389,7 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
         problem.m == problem.n && problem.a.dtype == problem.b.dtype && MnMajor(problem.a) == MnMajor(problem.b);
     if (problem.has_loads() || !(problem.symmetric || swap_changes_nothing)) list(true);
   }
+  if (plans.empty() && problem.stack_unit) plans.emplace_back().apart = true;
   if (plans.empty()) Explain(problem, device, workspace_bytes);
   return plans;
 }

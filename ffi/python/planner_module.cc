@@ -12,11 +12,13 @@
 #include <vector>
 
 #include "ffi/call/call.h"
+#include "ffi/call/stack.h"
 #include "ffi/layout/loads.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/plan.h"
 #include "ffi/layout/reject.h"
 #include "ffi/layout/scaled_loops.h"
+#include "ffi/layout/stack.h"
 #include "ffi/layout/tiles.h"
 #include "ffi/planner/cost.h"
 #include "ffi/planner/planner.h"
@@ -79,14 +81,15 @@ void BindCallClasses(nb::module_& module) {
       .def(
           "__init__",
           [](LoadArrays* self, const std::string& type, std::vector<Array> blocks, Optional shift, Optional weights,
-             Optional scales, Optional zeros, std::optional<std::vector<int64_t>> block) {
+             Optional scales, Optional zeros, std::optional<std::vector<int64_t>> block,
+             std::vector<Array> later_scales, std::vector<Array> later_zeros) {
             const DType parsed = ParseType(type);
-            new (self)
-                LoadArrays{parsed,           std::move(blocks), std::move(shift), std::move(weights), std::move(scales),
-                           std::move(zeros), std::move(block)};
+            new (self) LoadArrays{
+                parsed,           std::move(blocks), std::move(shift),        std::move(weights),    std::move(scales),
+                std::move(zeros), std::move(block),  std::move(later_scales), std::move(later_zeros)};
           },
           "type"_a, "blocks"_a = nb::list(), "shift"_a = nb::none(), "weights"_a = nb::none(), "scales"_a = nb::none(),
-          "zeros"_a = nb::none(), "block"_a = nb::none());
+          "zeros"_a = nb::none(), "block"_a = nb::none(), "later_scales"_a = nb::list(), "later_zeros"_a = nb::list());
   nb::class_<GroupArrays>(module, "Groups")
       .def(nb::init<int64_t, Array, Optional>(), "label"_a, "sizes"_a, "offset"_a = nb::none());
 
@@ -97,7 +100,7 @@ void BindCallClasses(nb::module_& module) {
           [](Call* self, const std::string& kind, const Array& a, const Array& out, Optional b, Optional alpha,
              Optional beta, Optional c, Optional bias, double alpha_value, double beta_value, int64_t activation,
              bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant,
-             OptionalLoad a_load, OptionalLoad b_load, std::optional<GroupArrays> groups) {
+             OptionalLoad a_load, OptionalLoad b_load, std::optional<GroupArrays> groups, bool stacked) {
             new (self) Call{Parse("kind", kind, Kind::kReduce),
                             {a, b, out, alpha, beta, c, bias},
                             alpha_value,
@@ -110,12 +113,14 @@ void BindCallClasses(nb::module_& module) {
                             symmetric,
                             batch_invariant,
                             {a_load.value_or(LoadArrays{}), b_load.value_or(LoadArrays{})},
-                            groups.value_or(GroupArrays{})};
+                            groups.value_or(GroupArrays{}),
+                            stacked};
           },
           "kind"_a, nb::kw_only(), "a"_a, "out"_a, "b"_a = nb::none(), "alpha"_a = nb::none(), "beta"_a = nb::none(),
           "c"_a = nb::none(), "bias"_a = nb::none(), "alpha_value"_a = 1.0, "beta_value"_a = 1.0, "activation"_a = 0,
           "highest"_a = false, "symmetric"_a = false, "slices"_a = 0, "reduction"_a = 0, "swizzle"_a = 0,
-          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none(), "groups"_a = nb::none());
+          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none(), "groups"_a = nb::none(),
+          "stacked"_a = false);
 }
 
 void BindPlanClasses(nb::module_& module) {
@@ -147,6 +152,7 @@ void BindPlanClasses(nb::module_& module) {
       .def_rw("cluster", &Plan::cluster)
       .def_rw("workspace", &Plan::workspace)
       .def_rw("workspace_bytes", &Plan::workspace_bytes)
+      .def_rw("apart", &Plan::apart)
       .def_rw("warp_rows", &Plan::warp_rows)
       .def_rw("warp_cols", &Plan::warp_cols)
       .def_rw("k_warps", &Plan::k_warps)
@@ -161,8 +167,10 @@ void BindPlanClasses(nb::module_& module) {
       .def("__repr__", Repr);
 }
 
-Problem DescribeForPlanner(const Call& call) {
-  const Problem problem = Describe(call);
+// A stacked call is planned as one problem, or else as its first.
+Problem DescribeForPlanner(const Call& call, bool join = true) {
+  const std::vector<Problem> problems = DescribeEach(call);
+  const Problem problem = (join ? Joined(problems) : std::nullopt).value_or(problems.front());
   if (problem.kind == Kind::kReduce) Reject("reduce has no plan");
   if (problem.empty()) Reject("an empty result has no plan");
   return problem;
@@ -266,13 +274,14 @@ void Bind(nb::module_& module) {
   module.def(
       "plan",
       [](const Call& call, const Device& device, int64_t workspace_bytes) {
-        return MakePlan(DescribeForPlanner(call), device, workspace_bytes);
+        const Plan plan = MakePlan(DescribeForPlanner(call, device.gpu), device, workspace_bytes);
+        return plan.apart ? MakePlan(DescribeForPlanner(call, false), device, workspace_bytes) : plan;
       },
       "call"_a, "device"_a, "workspace_bytes"_a);
   module.def(
       "candidates",
       [](const Call& call, const Device& device, int64_t workspace_bytes) {
-        return Candidates(DescribeForPlanner(call), device, workspace_bytes);
+        return Candidates(DescribeForPlanner(call, device.gpu), device, workspace_bytes);
       },
       "call"_a, "device"_a, "workspace_bytes"_a);
 
@@ -287,6 +296,8 @@ void Bind(nb::module_& module) {
   module.attr("MAX_SLICES") = kMaxSlices;
   module.attr("MAX_CLUSTER") = kMaxCluster;
   module.attr("MAX_BATCH_AXES") = kMaxBatchAxes;
+  module.attr("MAX_STACK") = kMaxStack;
+  module.attr("STACK_ROWS") = kStackRows;
   module.attr("MAX_BLOCKS") = kMaxBlocks;
   module.attr("MAX_EXTENT") = kMaxExtent;
 }

@@ -22,7 +22,9 @@ class Call:
     Attributes:
         as_complex: The roles of the blocks that it reads as complex arrays.
         block: How many of a scaled factor's rows, and how much of K, share a scale.
+        unusual: The GPU has only its general loop for this format of codes and scales.
         before: The steps in JAX that turn the product that was asked for into this one.
+        stacked: How many matrices like `b` it has. The layout has them all, and the product is that of the first.
     """
 
     product: Product
@@ -31,7 +33,9 @@ class Call:
     symmetric: bool
     as_complex: frozenset[str] = frozenset()
     block: tuple[int, int] = (1, 1)
+    unusual: bool = False
     before: tuple[Preparation, ...] = ()
+    stacked: int = 1
 
     @property
     def extents(self) -> tuple[Size, Size]:

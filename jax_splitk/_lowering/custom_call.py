@@ -1,7 +1,7 @@
 """Writes a described call in the format of docs/custom-calls.md, for XLA or for the planner."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,50 +35,74 @@ def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
 
 def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, float]) -> jax.Array:
     """Computes the product with one custom call. Constant alpha and beta travel as attributes."""
-    product, views = call.product, call.layout.views
-    sizes, shape = product.sizes(operands), product.shape(operands)
     if call.empty:
-        return jnp.zeros(shape, product.dtype)
+        return jnp.zeros(call.product.shape(operands), call.product.dtype)
+    return _as_result(call, _launch(call, _as_viewed(call, operands, constants), constants), operands)
 
-    arrays = {}
+
+def emit_stacked(whole: Call, calls: Sequence[Call], operands: Sequence[Mapping[str, jax.Array]]) -> list[jax.Array]:
+    """The result of each of the calls that `whole` stands for."""
+    arrays = _as_viewed(calls[0], operands[0], {})
+    for index in range(1, len(calls)):
+        arrays |= {
+            f"{role}.{index}": x for role, x in _as_viewed(calls[index], operands[index], {}).items() if role != "a"
+        }
+    parts = lax.split(
+        _launch(whole, arrays, {}), [call.layout.n for call in calls], whole.layout.views["out"].axes.index(N)
+    )
+    return list(map(_as_result, calls, parts, operands))
+
+
+def _as_viewed(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, float]) -> dict[str, jax.Array]:
+    product, sizes, arrays = call.product, call.product.sizes(operands), {}
     for role, dtype in _operand_types(call, operands, constants).items():
         x = as_int32(operands[role]) if role in _GROUP_ROLES else lax.convert_element_type(operands[role], dtype)
-        x = _arrange(x, product.labels[role], views[role], sizes)
+        x = _arrange(x, product.labels[role], call.layout.views[role], sizes)
         arrays[role] = complex_parts.split(x, *_doubled_axes(call, role)) if _is_split(call, role, x) else x
     arrays |= {load.weights: lax.reciprocal(arrays[load.weights]) for load in product.loads if load.divides}
-    if call.symmetric:
-        arrays |= {b: arrays[a] for a, b in product.twins}
-    results = [jax.ShapeDtypeStruct(_real_shape(call, "out"), call.types.for_result(product))]
-    if product.kind == "gemm":
+    return arrays | {b: arrays[a] for a, b in product.twins if call.symmetric}
+
+
+def _launch(call: Call, arrays: Mapping[str, jax.Array], constants: Mapping[str, float]) -> jax.Array:
+    results = [jax.ShapeDtypeStruct(_real_shape(call, "out"), call.types.for_result(call.product))]
+    if call.product.kind == "gemm":
         results.append(jax.ShapeDtypeStruct((call.workspace_bytes,), np.uint8))
     target, naming = _version(call, arrays)
     options = {name: np.int64(value) if type(value) is int else value for name, value in _options(call).items()}
     out, *_ = jax.ffi.ffi_call(target, results)(
         *arrays.values(),
-        axes=np.array([axis for role in (*arrays, "out") for axis in views[role].axes], np.int64),
+        axes=np.array([axis for role in (*arrays, "out") for axis in call.layout.views[role].axes], np.int64),
         alpha=np.float64(constants.get("alpha", 1)),
         beta=np.float64(constants.get("beta", 1)),
         **naming,
         **options,
     )
-    if not _may_overlap(call, out):
-        out = lax.optimization_barrier(out)
+    return out if _may_overlap(call, out) else lax.optimization_barrier(out)
+
+
+def _as_result(call: Call, out: jax.Array, operands: Mapping[str, Shaped]) -> jax.Array:
+    product, written = call.product, call.layout.views["out"].labels
     if any(call.types.complex):
         loads = itertools.compress(map(product.load, "ab"), call.types.complex)
         out = complex_parts.combine(out, _doubled_axes(call, "out"), [bool(x and x.conjugate) for x in loads])
-
-    written = views["out"].labels
-    out = lax.reshape(out, [sizes[label] for label in written])
+    out = lax.reshape(out, list(map(product.sizes(operands).__getitem__, written)))
     out = lax.transpose(out, positions(written, keep(product.out, written)))
-    out = lax.reshape(out, shape)
+    out = lax.reshape(out, product.shape(operands))
     return lax.convert_element_type(out if is_complex(product.dtype) else out.real, product.dtype)
 
 
 def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Device) -> _planner.Plan:
     """The plan that the handler would pick on `device`. Raises a ValueError if the options cannot be honoured."""
+    workspace_bytes = _or_any(call.workspace_bytes, 2**40) if call.product.kind == "gemm" else 0
+    return _planner.plan(native_call(call, operands), device, workspace_bytes)
+
+
+def native_call(call: Call, operands: Mapping[str, Shaped]) -> _planner.Call:
     product = call.product
     arrays: dict[str, Any] = {}
-    for role, dtype in (_operand_types(call, operands, {}) | {"out": call.types.for_result(product)}).items():
+    types = _operand_types(call, operands, {}) | {"out": call.types.for_result(product)}
+    later = {role: [f"{role}.{index}" for index in range(1, call.stacked)] for role in ("b", *product.tables)}
+    for role, dtype in (types | {x: types[role] for role, names in later.items() for x in names}).items():
         axes = list(zip(_real_shape(call, role), call.layout.views[role].axes, strict=True))
         if role in call.as_complex:
             axes.append(axes.pop(*_doubled_axes(call, role)))
@@ -89,14 +113,15 @@ def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Dev
         blocks = [arrays.pop(role) for role in load.blocks[1:]]
         shift, weights = arrays.pop(load.shift, None), arrays.pop(load.weights, None)
         arrays[f"{load.factor}_load"] = _planner.Load(load.dtype.name, blocks, shift, weights)
+    blocks, *further = ([arrays.pop(name) for name in names] for names in later.values())
     if scaling := product.scaling:
-        scales, zeros = arrays.pop(scaling.scales), arrays.pop(scaling.zeros, None)
-        load_type = _scaled_type(call).name
-        arrays[f"{scaling.factor}_load"] = _planner.Load(load_type, scales=scales, zeros=zeros, block=call.block)
+        scales, zeros, name = arrays.pop(scaling.scales), arrays.pop(scaling.zeros, None), _scaled_type(call).name
+        arrays[f"{scaling.factor}_load"] = _planner.Load(name, blocks, None, None, scales, zeros, call.block, *further)
+    elif blocks:
+        arrays["b_load"] = _planner.Load(types["b"].name, blocks)
     if product.ragged:
         arrays["groups"] = _planner.Groups(call.cut, arrays.pop(GROUP_SIZES), arrays.pop(GROUP_OFFSET, None))
-    workspace_bytes = _or_any(call.workspace_bytes, 2**40) if product.kind == "gemm" else 0
-    return _planner.plan(_planner.Call(product.kind, **arrays, **_options(call)), device, workspace_bytes)
+    return _planner.Call(product.kind, **arrays, **_options(call), stacked=call.stacked > 1)
 
 
 def _or_any(size: Size, otherwise: int = _ANY_SIZE) -> int:
@@ -111,7 +136,7 @@ def _scaled_type(call: Call) -> np.dtype:
 def _version(call: Call, arrays: Mapping[str, jax.Array]) -> tuple[str, dict[str, Any]]:
     """The earliest target that can express the call, and the attributes that tell it which operand is which."""
     product = call.product
-    if product.is_dense and not product.loads and not call.as_complex:
+    if product.is_dense and not product.loads and not call.as_complex and call.stacked == 1:
         present = sum(1 << bit for bit, role in enumerate(EPILOGUE_ROLES) if role in arrays)
         return TARGETS[product.kind], {"operands": np.int64(present)}
     attributes: dict[str, Any] = {
@@ -125,7 +150,7 @@ def _version(call: Call, arrays: Mapping[str, jax.Array]) -> tuple[str, dict[str
         attributes[f"{product.scaling.factor}_block"] = np.array(call.block, np.int64)
     if product.ragged:
         attributes["ragged"] = np.int64(call.cut)
-    return VERSION_2, attributes
+    return VERSION_2, attributes | ({"stacked": True} if call.stacked > 1 else {})
 
 
 def _doubled_axes(call: Call, role: str) -> list[int]:

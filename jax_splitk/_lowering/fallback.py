@@ -159,11 +159,14 @@ def _xla_writes_the_matrix(call: Outline) -> bool:
     return is_a_dot and (call.steps == "blocks" or (bool(call.steps) and xla_pads(call.batch, m, n, k, size)))
 
 
-def scaled_reason(platform: str, *, stored: int, uses: int, k: int) -> str | None:
-    """Why XLA should widen `stored` codes and then multiply, if each is multiplied `uses` times."""
+def scaled_reason(*, stored: int, uses: int, k: int, tuned: bool) -> str | None:
+    """Why XLA should widen `stored` codes and then multiply, if each is multiplied `uses` times.
+
+    The kernel is `tuned` if it runs on a GPU and has a main loop for this format.
+    """
     if k < 128 or stored < 2**18:
         return "the weights are small enough to widen first"
-    if uses > (128 if platform == "cuda" else 32):
+    if uses > (128 if tuned else 32):
         return f"{uses} rows are limited by arithmetic, so widening first costs XLA little"
     return None
 

@@ -121,16 +121,18 @@ def _as_it_is(product: Product, operands: Mapping[str, Shaped], platform: str | 
     if not call.empty:
         _check_limits(call, platform)
         if platform == "cuda" and not product.is_dense:
-            _check_on_any_gpu(_at_full_precision(call), operands)
+            return _as_any_gpu_takes_it(call, operands)
     return call
 
 
-def _check_on_any_gpu(call: Call, operands: Mapping[str, Shaped]) -> None:
-    """Which scaled and ragged calls the planner takes does not depend on the model."""
+def _as_any_gpu_takes_it(call: Call, operands: Mapping[str, Shaped]) -> Call:
+    """Which scaled and ragged calls the planner takes does not depend on the model. Raises NoKernel."""
     try:
-        custom_call.native_plan(call, operands, _planner.device_named("H100"))
+        plan = custom_call.native_plan(_at_full_precision(call), operands, _planner.device_named("H100"))
     except ValueError as why:
         raise NoKernel(why) from None
+    unusual = bool(call.product.scaling) and _planner.geometry(custom_call.native_call(call, operands), plan).loop < 0
+    return dataclasses.replace(call, unusual=unusual)
 
 
 def _at_full_precision(call: Call) -> Call:
@@ -270,7 +272,8 @@ def _other_reason(call: Call, platform: str) -> str | None:
     weights, rows = (m, n) if product.scaling.factor == "a" else (n, m)
     entries = math.prod(layout.views[product.scaling.factor].shape)
     stored = entries if isinstance(entries, int) else batch * weights * k
-    return fallback.scaled_reason(platform, stored=stored, uses=batch * rows * weights * k // max(stored, 1), k=k)
+    uses = batch * rows * weights * k // max(stored, 1)
+    return fallback.scaled_reason(stored=stored, uses=uses, k=k, tuned=platform == "cuda" and not call.unusual)
 
 
 def _makings(call: Call, operands: Mapping[str, Shaped], facts: Facts) -> list[Making]:

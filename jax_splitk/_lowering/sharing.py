@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from jax_splitk import _planner
 from jax_splitk._lowering.call import Call
 from jax_splitk._lowering.route import PLATFORMS, may_fall_back, route
+from jax_splitk._lowering.stacking import Stack, stacks
 from jax_splitk._product.loads import gpu_reads
 from jax_splitk._product.merging import Merged, Split, merge, splits_of
 from jax_splitk._product.origins import Absorbed
@@ -14,8 +15,20 @@ from jax_splitk._product.origins import Absorbed
 _MOST_COLUMNS = 64
 
 
-def shared_calls(products: Sequence[Absorbed], platform: str) -> list[tuple[Merged, Call]]:
-    """Each product is part of at most one."""
+def shared_calls(products: Sequence[Absorbed], platform: str) -> tuple[list[tuple[Merged, Call]], list[Stack]]:
+    """Those that share a read, and those that share only a launch. Each product is part of at most one."""
+    merged = _shared_reads(products, platform)
+    taken = {index for x, _ in merged for index in x.parts}
+    return merged, stacks({index: x for index, x in enumerate(products) if index not in taken}, platform)
+
+
+def partners(products: Sequence[Absorbed], platform: str) -> list[set[int]]:
+    """The numbers of the products in each shared call."""
+    merged, stacked = shared_calls(products, platform)
+    return [set(x.parts) for x, _ in merged] + [set(x.members) for x in stacked]
+
+
+def _shared_reads(products: Sequence[Absorbed], platform: str) -> list[tuple[Merged, Call]]:
     candidates: dict[Hashable, dict[int, Split]] = collections.defaultdict(dict)
     for index, direct in enumerate(products):
         if platform in PLATFORMS and may_fall_back(direct.product) and not direct.facts.offloaded:

@@ -168,11 +168,11 @@ class _Search:
         return not making_of(value, value) or dot in self._graph.descendants(atom, _LONGEST_BLOCK)
 
     def _may_gain(self, eqn: JaxprEqn) -> bool:
-        """Whether it has a call of its own on some platform. One that shares a read can have no epilogue."""
+        """Whether it has a call of its own on some platform. One that shares a call can have no epilogue."""
         if eqn not in self._gains:
-            self._gains[eqn] = not may_fall_back(eqn.params["product"]) or (
-                any(map(functools.partial(self._has_a_call, eqn), PLATFORMS)) and eqn.outvars[0] not in self._shared
-            )
+            has_a_call = map(functools.partial(self._has_a_call, eqn), PLATFORMS)
+            strict = not may_fall_back(eqn.params["product"])
+            self._gains[eqn] = (strict or any(has_a_call)) and eqn.outvars[0] not in self._shared
         return self._gains[eqn]
 
     def _has_a_call(self, eqn: JaxprEqn, platform: str) -> bool:

@@ -1,4 +1,4 @@
-"""Puts products that can share a read next to each other, and marks them as a group.
+"""Puts products that can share a call next to each other, and marks them as a group.
 
 The platform is not known yet, so each stays an equation of its own, and lowering decides which are merged.
 """
@@ -10,7 +10,8 @@ from collections.abc import Hashable, Sequence
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._lowering.route import PLATFORMS, may_fall_back
-from jax_splitk._lowering.sharing import shared_calls
+from jax_splitk._lowering.sharing import partners
+from jax_splitk._lowering.stacking import may_stack
 from jax_splitk._product.labels import avals_of, drop
 from jax_splitk._rules.jaxpr_values import Scope
 from jax_splitk._rules.planning import absorb_equation
@@ -51,17 +52,18 @@ def gather(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn]) -> tuple[list[JaxprEqn], list
 
 def _kind(eqn: JaxprEqn) -> Hashable:
     """Equal for products that might be merged, and None for one that cannot be."""
-    if eqn.primitive is not product_p or not may_fall_back(product := eqn.params["product"]):
+    if eqn.primitive is not product_p:
         return None
-    sizes = product.sizes(product.by_role(avals_of(*eqn.invars)))
+    product = eqn.params["product"]
+    avals = product.by_role(avals_of(*eqn.invars))
+    sizes = product.sizes(avals)
     if not all(isinstance(size, int) for size in sizes.values()):
         return None
-    a, b = product.labels["a"], product.labels["b"]
-    widths = ([sizes[label] for label in own if sizes[label] != 1] for own in (drop(a, b), drop(b, a)))
-    if any(min(own, default=1) > _MOST_COLUMNS for own in widths):
-        return None
     k = math.prod(sizes[label] for label in product.summed)
-    return (k, product.dtype, eqn.ctx) if k >= _LEAST_K else None
+    a, b = product.labels["a"], product.labels.get("b", "")
+    widths = ([sizes[label] for label in own if sizes[label] != 1] for own in (drop(a, b), drop(b, a)))
+    may_merge = may_fall_back(product) and k >= _LEAST_K and all(min(x, default=1) <= _MOST_COLUMNS for x in widths)
+    return (k, product.dtype, eqn.ctx) if may_merge or may_stack(product, avals) else None
 
 
 def _independent(window: Sequence[JaxprEqn], kinds: dict[JaxprEqn, Hashable]) -> list[JaxprEqn]:
@@ -85,7 +87,7 @@ def _sharing(eqns: Sequence[JaxprEqn], scope: Scope) -> list[JaxprEqn]:
     if len(eqns) < 2:
         return []
     products = [absorb_equation(eqn, scope) for eqn in eqns]
-    found = [merged.parts for platform in PLATFORMS for merged, _ in shared_calls(products, platform)]
+    found = [numbers for platform in PLATFORMS for numbers in partners(products, platform)]
     return [eqns[index] for index in sorted({index for parts in found if 0 in parts for index in parts})]
 
 

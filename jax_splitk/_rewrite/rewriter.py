@@ -157,7 +157,7 @@ class Rewriter:
         eqns = substitute.apply(jaxpr, eqns, moves)
         if self._config.batch_invariant and not outer.barrier:
             eqns = rounding.apply(eqns)
-        elif not outer.barrier:
+        if not outer.barrier:
             if self._where is not None:
                 self._list_again(jaxpr.replace(eqns=eqns), outer)
             eqns, _ = groups.gather(jaxpr, eqns)
@@ -170,7 +170,7 @@ class Rewriter:
         return jaxpr, moves if self._config.batch_invariant else epilogues.fold(jaxpr, moves)
 
     def _shared_plans(self, jaxpr: Jaxpr, place: _Place) -> dict[Var, Plan]:
-        if place.barrier or self._config.batch_invariant:
+        if place.barrier:
             return {}
         assert place.scope is not None
         _, found = groups.gather(jaxpr, jaxpr.eqns)

@@ -18,6 +18,7 @@ from jax_splitk._lowering import custom_call
 from jax_splitk._lowering.call import Call
 from jax_splitk._lowering.route import check_offloaded, may_fall_back, refusal, route
 from jax_splitk._lowering.sharing import shared_calls
+from jax_splitk._lowering.stacking import Stack
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
 from jax_splitk._product.history import without_unit_axes
@@ -74,16 +75,40 @@ def _lower_for_each_platform(
 def _lower_group(platform: str, members: Sequence[Member]) -> list[ir.Value]:
     """One result for each member, from as few calls as pay."""
     results = {}
-    for merged, call in shared_calls([_absorb(x.ctx, x.values, x.product) for x in members], platform):
+    reads, stacks = shared_calls([_absorb(x.ctx, x.values, x.product) for x in members], platform)
+    for merged, call in reads:
         product, ctx = merged.absorbed.product, members[min(merged.parts)].ctx
         aval = ShapedArray(product.shape(merged.absorbed.avals), product.dtype)
         whole = _lower_to_call(platform, ctx.replace(avals_out=[aval]), merged.absorbed, merged.absorbed.avals, call)
         for index, part in merged.parts.items():
             (results[index],) = _inline(members[index].ctx, part.take, whole, [aval])
+    if sharding.mode_of(members[0].ctx) == "local":  # Across devices, each product's weights are split their own way.
+        for stack in stacks:
+            contexts = [members[index].ctx for index in stack.members]
+            results.update(zip(stack.members, _lower_stack(platform, contexts, stack), strict=True))
     return [
         results[index] if index in results else _lower_for(platform, x.ctx, x.values, x.product)[0]
         for index, x in enumerate(members)
     ]
+
+
+def _lower_stack(platform: str, contexts: Sequence[mlir.LoweringRuleContext], stack: Stack) -> Sequence[ir.Value]:
+    absorbed, calls = [x.absorbed for x in stack.members.values()], [x.call for x in stack.members.values()]
+    if not contexts[0].module_context.lowering_parameters.for_export:
+        _native.require(platform)
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        remaining = iter(arrays)
+        operands = [{role: next(remaining) for role in x.values} for x in absorbed]
+        sums = custom_call.emit_stacked(stack.call, calls, operands)
+        products = (x.product for x in absorbed)
+        return list(map(xla.finish, products, sums, (call.product.out for call in calls), operands))
+
+    values = [_as_operand(ctx, x, role) for ctx, x in zip(contexts, absorbed, strict=True) for role in x.values]
+    types = [ShapedArray(aval.shape, aval.dtype) for x in absorbed for aval in x.avals.values()]
+    ctx = contexts[0].replace(avals_in=types, avals_out=[ctx.avals_out[0] for ctx in contexts])
+    results: Sequence[ir.Value] = mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+    return results
 
 
 def _absorb(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product) -> Absorbed:

@@ -99,10 +99,15 @@ def plan_group(eqns: Sequence[JaxprEqn], makers: Scope, device: jax.Device | str
     """For the results of those products of a group that share a call."""
     platform, description = describe_device(device)
     plans: dict[Var, Plan] = {}
-    for merged, call in shared_calls([absorb_equation(eqn, makers) for eqn in eqns], platform):
+    reads, stacks = shared_calls([absorb_equation(eqn, makers) for eqn in eqns], platform)
+    for merged, call in reads:
         plan = _plan_call(call, merged.absorbed.avals, description)
         plan = dataclasses.replace(plan, reason=f"{len(merged.parts)} products share one read: {plan.reason}")
         plans |= {eqns[index].outvars[0]: plan for index in merged.parts}
+    for stack in stacks:
+        plan = _plan_call(stack.call, next(iter(stack.members.values())).absorbed.avals, description)
+        plan = dataclasses.replace(plan, reason=f"{len(stack.members)} products share one call: {plan.reason}")
+        plans |= {eqns[index].outvars[0]: plan for index in stack.members}
     return plans
 
 

@@ -3,9 +3,11 @@
 #include <atomic>
 
 #include "ffi/call/overlap.h"
+#include "ffi/call/stack.h"
 #include "ffi/cuda/host/launch.h"
 #include "ffi/cuda/host/runtime.h"
 #include "ffi/layout/reject.h"
+#include "ffi/layout/stack.h"
 #include "ffi/planner/memo.h"
 
 namespace splitk {
@@ -46,17 +48,26 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 }  // namespace
 
 void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream) {
-  Problem problem = Describe(call);
-  if (problem.empty()) return;
-  workspace = UsableWorkspace(call, workspace);
+  std::vector<Problem> problems = DescribeEach(call);
   const Array& out = *call.arrays[kOut];
-  void*& written = problem.epilogue.out.data;
-  if (ResultOverlapsOperand(call)) written = TakeRoom(workspace, BytesOf(out));
+  if (BytesOf(out) == 0) return;
+  workspace = UsableWorkspace(call, workspace);
+  void* const written = ResultOverlapsOperand(call) ? TakeRoom(workspace, BytesOf(out)) : out.data;
+  Redirect(problems, out, written);
 
   const Device device = CurrentDevice();
-  const auto choose = [&] { return problem.needs_plan() ? RememberedPlan(problem, device, workspace.bytes) : Plan{}; };
-  Launch(problem, plan ? *plan : choose(), device, workspace, stream);
-  if (written != out.data) {
+  const auto choose = [&](const Problem& p) {
+    return p.needs_plan() ? RememberedPlan(p, device, workspace.bytes) : Plan{};
+  };
+  const std::optional<Problem> joined = Joined(problems);
+  if (const Plan together = !joined ? Plan{} : plan ? *plan : choose(*joined); joined && !together.apart) {
+    Launch(*joined, together, device, workspace, stream, problems);
+  } else {
+    for (const Problem& p : problems) {
+      if (!p.empty()) Launch(p, plan && !joined ? *plan : choose(p), device, workspace, stream);
+    }
+  }
+  {
     Check(cudaMemcpyAsync(out.data, written, BytesOf(out), cudaMemcpyDeviceToDevice, stream), "copying the result");
   }
 }

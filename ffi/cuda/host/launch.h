@@ -3,11 +3,15 @@
 
 #include <cuda_runtime.h>
 
+#include <span>
+
 #include "ffi/layout/plan.h"
 
 namespace splitk {
 
-// Runs a problem that is not empty on the current device. A kReduce ignores the plan.
-void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream);
+// Runs a problem that is not empty on the current device. A kReduce ignores the plan. `parts` are the problems
+// that it stands for, if it is a joined stack.
+void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream,
+            std::span<const Problem> parts = {});
 
 }  // namespace splitk

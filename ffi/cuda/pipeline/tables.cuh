@@ -11,7 +11,7 @@ namespace splitk {
 
 constexpr int kChunkBits = StagedTable::kChunkBits;
 
-// Of the entry for the block's first row and k = 0, in bits from `table.data`.
+// Of the entry for the block's first row and k = 0, in bits from the table's `data`.
 SPLITK_DEVICE int64_t FirstBitOf(const ScaledParams& p, const TableSource& table, const Block& block) {
   int64_t bit = table.first_bit + p.block_rows.Divide(block.row) * table.layout.row_stride;
   if (block.entry != 0) bit += p.to.batch.Offset(table.batch_stride, block.entry);
@@ -20,14 +20,15 @@ SPLITK_DEVICE int64_t FirstBitOf(const ScaledParams& p, const TableSource& table
 
 // Starts the copies for the stage that starts at `k`. By one whole warp, and the next stage may be waiting for it, so
 // the usual loop has no branch.
-SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, const Block& block, int k,
+SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, int matrix, const Block& block, int k,
                              const Ring& ring) {
   const StagedTable& layout = table.layout;
+  const auto& memory = table.memory[matrix];
   const uint32_t first_line = Lane() >> layout.log2_lanes, at_once = 32 >> layout.log2_lanes;
   const uint64_t first = FirstBitOf(p, table, block) + p.block_k.Divide(k) * layout.k_stride;
   const uint32_t own = first % kChunkBits + first_line * layout.pitch;
   const int bytes = (own % 8 + layout.line_bits + 7) / 8, step = 16 << layout.log2_lanes;
-  const char* const source = table.data + (first + first_line * layout.stride) / 8;
+  const char* const source = memory.data + (first + first_line * layout.stride) / 8;
   const uint32_t target = ring.address() + layout.offset + own / 8;
   const uint64_t policy = ptx::CachePolicy(false);
 
@@ -49,13 +50,13 @@ SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, co
     }
   };
   const uint64_t end = first + (layout.lines - 1) * layout.stride + layout.line_bits;
-  if (table.data + CeilDiv(end, kChunkBits) * 16 <= table.end) {
+  if (memory.data + CeilDiv(end, kChunkBits) * 16 <= memory.end) {
     for_each(std::integral_constant<int, 2>{},
              [&](bool wanted, uint32_t to, const char* from) { ptx::CopyChunkIf(wanted, to, from, policy); });
   } else {
     for_each(std::integral_constant<int, 1>{}, [&](bool wanted, uint32_t to, const char* from) {
-      ptx::CopyChunkIf(wanted && from + 16 <= table.end, to, from, policy);
-      if (wanted && from < table.end && table.end < from + 16) CopyLastChunk(to, from, table.end - from);
+      ptx::CopyChunkIf(wanted && from + 16 <= memory.end, to, from, policy);
+      if (wanted && from < memory.end && memory.end < from + 16) CopyLastChunk(to, from, memory.end - from);
     });
   }
 }

@@ -27,6 +27,8 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Blo
   if (block.entry != 0) {
     for (Role role : {kA, kB}) z[role] = p.steps[role].CoordinateOf(p.to.batch, block.entry);
   }
+  const StackStarts::Place place = p.stack.Find(block.row);
+  const CUtensorMap* const maps[] = {place.matrix == 0 ? &p.maps[kA] : &p.later_maps[place.matrix - 1], &p.maps[kB]};
   Produce<1>(p.schedule, reducer, ring, warp, block.units.size() * (kUnit / kDepth), [&](int index) {
     if (!ptx::Elect()) return;
     const int k = block.units.begin * kUnit + index * kDepth;
@@ -37,13 +39,13 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Blo
       const int y = source.mn_major ? k : row;
 #pragma unroll 1
       do {
-        multicast ? ptx::MulticastBox(to, &p.maps[role], x, y, z[role], ring.full(), policy)
-                  : ptx::CopyBox(to, &p.maps[role], x, y, z[role], ring.full(), policy);
+        multicast ? ptx::MulticastBox(to, maps[role], x, y, z[role], ring.full(), policy)
+                  : ptx::CopyBox(to, maps[role], x, y, z[role], ring.full(), policy);
         to += source.box_bytes, x += source.line_elements;
       } while (--left > 0);
     };
     const int a_bytes = p.sources[kA].bytes, b_bytes = block.diagonal ? 0 : p.sources[kB].bytes;
-    load(kA, ring.address(), block.row, false);
+    load(kA, ring.address(), place.row, false);
     if (kMayMulticast && p.schedule.multicast) {
       const int half = blockIdx.x % 2;
       load(kB, ring.address() + a_bytes + half * b_bytes / 2, block.col + half * p.schedule.tile_cols / 2, true);

@@ -1,0 +1,193 @@
+#include "ffi/cuda/host/parameters.h"
+
+#include <algorithm>
+#include <bit>
+#include <type_traits>
+
+#include "ffi/cuda/host/tensor_map.h"
+#include "ffi/layout/items.h"
+#include "ffi/layout/reject.h"
+
+namespace splitk {
+namespace {
+
+StagedSource SourceOf(const Problem& p, Role role, const StagedOperand& layout, int tile) {
+  StagedSource source{};
+  source.layout = layout;
+  source.data = static_cast<const char*>((role == kA ? p.a : p.b).data);
+  source.end = source.data + p.elements(role) * layout.element_bytes;
+  source.row_bytes = layout.mn_major ? layout.element_bytes : layout.line_stride;
+  source.k_bytes = layout.mn_major ? layout.line_stride : layout.element_bytes;
+  source.rows = static_cast<int>(role == kA ? p.m : p.n);
+  source.tile = tile;
+  source.segment = Divisor(layout.segmented ? layout.line_bytes / layout.element_bytes : INT32_MAX);
+  return source;
+}
+
+void SetWarps(const Plan& plan, const Geometry& g, TiledParams& params) {
+  const auto along = [&](int tile, int warp) {
+    return Divisor(plan.kernel == Kernel::kFma ? FmaThreads(tile) : CeilDiv(tile, warp));
+  };
+  params.stage_k = plan.stage_k;
+  params.common_index = g.common_index;
+  params.warps_m = along(plan.tile_rows, plan.warp_rows);
+  params.warps_n = along(plan.tile_cols, plan.warp_cols);
+}
+
+TableSource TableSourceOf(const Problem& p, const LoadPart& part, const StagedTable& layout) {
+  const Scaling& scaling = p.scaling[kA];
+  const char* const data = static_cast<const char*>(part.matrix.data);
+  const int head = reinterpret_cast<uintptr_t>(data) % 16, bits = BitsOf(layout.dtype);
+  TableSource table{layout, 8 * head, {}, {}};
+  int64_t last = (p.m - 1) / scaling.block_rows * layout.row_stride + (p.k - 1) / scaling.block_k * layout.k_stride;
+  for (int axis = 0; axis < p.batch.rank; ++axis) {
+    table.batch_stride[axis] = part.batch_stride[axis] * bits;
+    last += table.batch_stride[axis] * (p.batch.size[axis].value() - 1);
+  }
+  table.memory[0] = {data - head, data + CeilDiv(last + bits, 8)};
+  return table;
+}
+
+// Points a kernel at each matrix of a stack. `parts` are not swapped, and the codes of a scaled one are K-major.
+template <class Params>
+void PointAtStack(Params& params, std::span<const Problem> parts, const Geometry& g) {
+  constexpr bool kScaled = std::is_same_v<Params, ScaledParams>;
+  int64_t row = 0;
+  for (size_t i = 0; i < parts.size(); row += parts[i++].n) {
+    const Problem own = Swapped(parts[i]), mapped = kScaled ? CodesAsBytes(own) : own;
+    StagedOperand layout = g.a;
+    layout.line_stride = InMemory(mapped, kA).line_stride;
+    MapOperand(mapped, kA, layout, !kScaled, i == 0 ? params.maps[kA] : params.later_maps[i - 1]);
+    if (i > 0) params.stack.rows[i - 1] = static_cast<int>(row);
+    if constexpr (kScaled) {
+      const Scaling& scaling = own.scaling[kA];
+      for (int t = 0; t <= params.has_zeros; ++t) {
+        const TableSource table = TableSourceOf(own, t == 0 ? scaling.scales : scaling.zeros, g.tables[t]);
+        const int64_t earlier = params.tables[t].first_bit + row / scaling.block_rows * table.layout.row_stride;
+        params.tables[t].memory[i] = {table.memory[0].data - (earlier - table.first_bit) / 8, table.memory[0].end};
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Destination DestinationOf(const Problem& p) {
+  Destination to{};
+  to.m = static_cast<int>(p.m);
+  to.n = static_cast<int>(p.n);
+  to.fragment_rows = Divisor(CeilDiv(to.m, kFragmentRows));
+  to.fragment_cols = Divisor(CeilDiv(to.n, kFragmentCols));
+  to.group_fragments = static_cast<uint32_t>(p.entries * to.fragment_rows.value() * to.fragment_cols.value());
+  to.slice_stride = p.kind == Kind::kPartials ? p.slice_stride : 0;
+  to.epilogue = p.epilogue;
+  to.batch = p.batch;
+  return to;
+}
+
+GroupParams GroupParamsOf(const Problem& p, const Plan& plan, int threads) {
+  const Ragged& ragged = p.ragged;
+  const Items items = ItemsOf(p, plan);
+  GroupParams groups{};
+  groups.sizes = static_cast<const int32_t*>(ragged.sizes.matrix.data);
+  groups.offset = static_cast<const int32_t*>(ragged.offset.matrix.data);
+  groups.size_stride = ragged.sizes.matrix.col_stride;
+  groups.count = static_cast<int>(ragged.count);
+  groups.extent = static_cast<int>(CutExtent(p));
+  groups.per_thread = CeilDiv(groups.count + 1, threads);
+  groups.along_k = ragged.cut == Cut::kK;
+  groups.invariant = p.options.batch_invariant && p.options.slices == 0;
+  groups.held = static_cast<uint32_t>(ragged.held);
+  groups.entries = static_cast<uint32_t>(p.entries / ragged.held);
+  groups.marks = static_cast<uint32_t>(items.marks);
+  groups.slots = static_cast<uint32_t>(items.slots);
+  groups.items = Divisor(static_cast<uint32_t>(items.count));
+  groups.length = Divisor(items.length);
+  groups.run_units =
+      Divisor(p.options.batch_invariant ? kMaxRunUnits : CeilDiv(CeilDiv(items.length, kUnit), plan.runs));
+  std::ranges::copy(ragged.sizes.batch_stride, groups.sizes_stride);
+  std::ranges::copy(ragged.offset.batch_stride, groups.offset_stride);
+  return groups;
+}
+
+WgmmaParams WgmmaParamsOf(const Problem& p, std::span<const Problem> parts, const Plan& plan, const Geometry& g) {
+  WgmmaParams params{};
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    params.steps[role] = MapOperand(p, role, layout, true, params.maps[role]);
+    WgmmaSource& source = params.sources[role];
+    source.bytes = layout.bytes;
+    source.box_bytes = layout.box_bytes();
+    source.boxes = layout.bytes / layout.box_bytes() / (role == kB && plan.multicast ? 2 : 1);
+    source.line_bytes = layout.line_bytes;
+    source.line_elements = layout.line_bytes / layout.element_bytes;
+    source.element_bytes = layout.element_bytes;
+    source.mn_major = layout.mn_major;
+    source.evict_first = layout.evict_first;
+  }
+  params.a_dtype = p.a.dtype;
+  PointAtStack(params, parts, g);
+  return params;
+}
+
+StagedParams StagedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  StagedParams params{};
+  SetWarps(plan, g, params);
+  for (Role role : {kA, kB}) {
+    const StagedOperand& layout = role == kA ? g.a : g.b;
+    params.steps[role] = MapOperand(p, role, layout, false, params.maps[role]);
+    params.sources[role] = SourceOf(p, role, layout, role == kA ? plan.tile_rows : plan.tile_cols);
+  }
+  return params;
+}
+
+FusedParams FusedParamsOf(const Problem& p, const Plan& plan, const Geometry& g) {
+  FusedParams params{};
+  SetWarps(plan, g, params);
+  for (Role role : {kA, kB}) {
+    FusedOperand& operand = params.operands[role];
+    operand.stored = (role == kA ? p.a : p.b).dtype;
+    operand.type = p.type(role);
+    operand.shift = p.loads[role].shift;
+  }
+  for (const Part& part : g.parts) {
+    const Problem own = AsOperand(p, part.role, part.slot);
+    FusedOperand& operand = params.operands[part.role];
+    FusedPart& to = part.slot == kWeightsSlot ? operand.weights : operand.parts[part.slot];
+    to.first_row = part.first_row;
+    to.source = SourceOf(own, kA, part.layout, part.tile);
+    std::ranges::copy(own.batch.stride[kA], to.batch_stride);
+    if (part.slot == kWeightsSlot) {
+      operand.weighted = true;
+    } else {
+      operand.steps[part.slot] = MapOperand(own, kA, part.layout, false, operand.maps[part.slot]);
+      ++operand.blocks;
+    }
+  }
+  return params;
+}
+
+ScaledParams ScaledParamsOf(const Problem& p, const Problem& bytes, std::span<const Problem> parts, const Plan& plan,
+                            const Geometry& g) {
+  if (!g.a.aligned) Reject("the address of the codes, ", p.a.data, ", is not a multiple of 16");
+  ScaledParams params{};
+  SetWarps(plan, g, params);
+  const int a_tile = g.a.mn_major ? plan.tile_rows * BitsOf(p.a.dtype) / 8 : plan.tile_rows;
+  params.steps[kA] = MapOperand(bytes, kA, g.a, false, params.maps[kA]);
+  params.steps[kB] = MapOperand(p, kB, g.b, false, params.maps[kB]);
+  params.sources[kA] = SourceOf(bytes, kA, g.a, a_tile);
+  params.sources[kB] = SourceOf(p, kB, g.b, plan.tile_cols);
+
+  const Scaling& scaling = p.scaling[kA];
+  params.block_rows = Divisor(scaling.block_rows);
+  params.block_k = Divisor(scaling.block_k);
+  params.log2_block_k = std::bit_width<uint64_t>(scaling.block_k - 1);
+  params.varies_along_k = VariesAlongK(p);
+  params.has_zeros = scaling.zeros.matrix.present;
+  params.tables[0] = TableSourceOf(p, scaling.scales, g.tables[0]);
+  params.tables[1] = params.has_zeros ? TableSourceOf(p, scaling.zeros, g.tables[1]) : params.tables[0];
+  PointAtStack(params, parts, g);
+  return params;
+}
+
+}  // namespace splitk

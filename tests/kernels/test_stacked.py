@@ -1,0 +1,118 @@
+"""Several right operands in one call."""
+
+import numpy as np
+import pytest
+from direct import (
+    BF16,
+    E4M3,
+    EMULATORS,
+    F16,
+    F32,
+    GPU,
+    I8,
+    WORKSPACE_LIMIT,
+    Product,
+    device_of,
+    integers,
+    normal,
+    one_of_each,
+    reduction_of,
+)
+from scaled import E2M1, E8M0, I4, U4, Codes, ScaledProduct, draw_codes
+
+from jax_splitk import _planner
+
+EVERYWHERE = pytest.mark.parametrize("back_end", ["cpu", EMULATORS[0], GPU])
+
+
+class Stacked(ScaledProduct):
+    """`x` by each of `matrices`, which are `[n, k]` arrays or `Codes`. `order` is how the arrays are stored."""
+
+    def __init__(self, back_end, x, matrices, order="N", **options):
+        self.matrices, self.order = matrices, order
+        b = np.concatenate([w.compute() if isinstance(w, Codes) else w for w in matrices]).T
+        Product.__init__(self, back_end, x, b, **options)
+
+    def _place(self, name, array, labels, transposed):
+        if name == "a":
+            return Product._place(self, name, array, labels, transposed)
+        first, coded = self.matrices[0], isinstance(self.matrices[0], Codes)
+        arrays = [(w.values, w.scales, w.zeros) if coded else (w, None, None) for w in self.matrices]
+        orders = first.orders if coded else self.order * 3
+        values, scales, zeros = (
+            [self._table(f"b{j}.{i}", x[j], labels[1], order == "T") for i, x in enumerate(arrays) if x[j] is not None]
+            for j, order in enumerate(orders)
+        )
+        tables = {"scales": scales[0], "zeros": zeros[0] if zeros else None, "block": first.block} if coded else {}
+        load = _planner.Load(array.dtype.name, values[1:], later_scales=scales[1:], later_zeros=zeros[1:], **tables)
+        self.loads = {"b_load": load, "stacked": True}
+        return values[0]
+
+    candidates = Product.candidates
+
+    def joined_plans(self, device):
+        plans = _planner.candidates(self.call, _planner.device_named(device), WORKSPACE_LIMIT)
+        return [plan for plan in plans if not plan.apart]
+
+
+FORMATS = {
+    "int4": (I4, (1, 128), {}),
+    "zeros": (U4, (1, 64), {"zeros": U4}),
+    "mxfp4": (E2M1, (1, 32), {"scales": E8M0}),
+    "blocks of rows": (E4M3, (64, 128), {"scales": F32}),
+}
+
+
+@pytest.mark.parametrize("back_end", [EMULATORS[0], GPU])
+@pytest.mark.parametrize("name", FORMATS)
+def test_codes_in_one_launch(back_end, name):
+    rng, (codes, block, options) = np.random.default_rng(0), FORMATS[name]
+    matrices = [draw_codes(rng, (n, 512), codes, block, BF16, **options) for n in (256, 128, 128, 128)]
+    product = Stacked(back_end, integers(rng, (5, 512), BF16), matrices, trans_out=name == "zeros")
+    plans = [plan for plan in product.candidates() if not plan.apart and plan.warp_cols == 8]
+    if not plans:
+        assert not device_of(back_end).hopper
+        pytest.skip("needs TMA")
+    for plan in one_of_each(plans, lambda plan: (plan.tile_rows, reduction_of(plan))):
+        assert product.geometry(plan).tiles[0] * plan.tile_rows == 640
+        product.check(plan)
+
+
+@pytest.mark.parametrize("back_end", [GPU])
+@pytest.mark.parametrize("order", "NT")
+@pytest.mark.parametrize(("x_type", "w_type"), [(BF16, BF16), (F16, F16), (BF16, I8), (F16, E4M3), (F32, F32)])
+def test_plain_matrices_in_one_launch(back_end, order, x_type, w_type):
+    rng = np.random.default_rng(0)
+    for rows, widths in [(3, (512, 128, 128)), (40, (64, 192)), (128, (128, 256, 128, 384))]:
+        matrices = [integers(rng, (n, 2080), w_type) for n in widths]
+        product = Stacked(back_end, integers(rng, (rows, 2080), x_type), matrices, order)
+        for plan in one_of_each(
+            product.candidates(), lambda plan: (plan.tile_rows, plan.tile_cols, reduction_of(plan))
+        ):
+            assert plan.apart != device_of(back_end).hopper
+            product.check(plan)
+
+
+@pytest.mark.parametrize(("w_type", "order"), [(BF16, "N"), (BF16, "T"), (I8, "N")])
+def test_hopper_joins_whole_tiles_and_other_gpus_do_not(w_type, order):
+    x, matrices = np.ones((16, 4096), BF16), [np.ones((n, 4096), w_type) for n in (1024, 192, 192)]
+    product = Stacked("cpu", x, matrices, order)
+    assert {(plan.kernel, plan.swap, plan.tile_rows) for plan in product.joined_plans("H100")} == {("wgmma", True, 64)}
+    assert not product.joined_plans("A100")
+
+
+@EVERYWHERE
+def test_matrices_that_no_kernel_joins_run_in_turn(back_end):
+    rng = np.random.default_rng(0)
+    matrices = [integers(rng, (n, 200), BF16) for n in (37, 0, 64, 1)]
+    for trans_out in (False, True):
+        product = Stacked(back_end, integers(rng, (5, 200), BF16), matrices, trans_out=trans_out, out=BF16)
+        product.check(product.candidates()[0])
+
+
+@EVERYWHERE
+def test_invariant_bits_are_those_of_each_product_alone(back_end):
+    rng = np.random.default_rng(0)
+    x, matrices = normal(rng, (3, 1024), BF16), [draw_codes(rng, (n, 1024), I4, (1, 128), BF16) for n in (128, 64)]
+    alone = [ScaledProduct(back_end, x, w, batch_invariant=True).run() for w in matrices]
+    np.testing.assert_array_equal(Stacked(back_end, x, matrices, batch_invariant=True).run(), np.hstack(alone))
