@@ -17,6 +17,7 @@ from direct import BF16, E4M3, F16, F32, F64, I8, LAYOUTS, SLICE, K, M, Memory, 
 from loaded import Factor, LoadedProduct
 from ragged import RaggedProduct, RaggedScaledProduct, drawn
 from scaled import E2M1, E8M0, I4, U4, ScaledProduct, draw_codes
+from stacked import Stacked
 
 from jax_splitk import _planner
 from jax_splitk._linalg import local
@@ -84,6 +85,9 @@ def products(rng):
     for codes, shape, block, scales, zeros, orders in SCALED:
         w = draw_codes(rng, shape, codes, block, BF16, scales=scales, zeros=zeros, orders=orders)
         yield ScaledProduct("cuda", integers(rng, (9, shape[1]), BF16), w, poison=False)
+    x, widths = integers(rng, (9, 1024), BF16), (128, 64, 192)
+    yield Stacked("cuda", x, [integers(rng, (n, 1024), BF16) for n in widths], poison=False)
+    yield Stacked("cuda", x, [draw_codes(rng, (n, 1024), U4, (1, 64), BF16, zeros=U4) for n in widths], poison=False)
     yield from ragged_products("cuda", rng)
 
 

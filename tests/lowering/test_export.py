@@ -6,10 +6,26 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import BF16, F32, I8, KERNELS, LONG, assert_equal, count_calls, gaussian_integers, integers, spec, wide
+from helpers import (
+    BF16,
+    F32,
+    I8,
+    KERNELS,
+    LONG,
+    ON_GPU,
+    assert_equal,
+    count_calls,
+    gaussian_integers,
+    integers,
+    reference,
+    spec,
+    wide,
+)
 from jax import export
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from quantized_helpers import small
+from ragged_helpers import plain_along_k, plain_by_rows
 
 import jax_splitk as sk
 
@@ -23,6 +39,11 @@ def exported(function, *args, **options):
 def round_trip(program, **options):
     pytest.importorskip("flatbuffers")
     return export.deserialize(program.serialize(**options))
+
+
+def stored(name):
+    pytest.importorskip("flatbuffers")
+    return export.deserialize(bytearray((FIXTURES / name).read_bytes()))
 
 
 def test_the_safety_checks_are_needed():
@@ -89,8 +110,7 @@ def test_sharded(axis_type):
 
 def test_the_stored_program_still_runs():
     """tests/fixtures/README.md says what it computes."""
-    pytest.importorskip("flatbuffers")
-    program = export.deserialize(bytearray((FIXTURES / "exported_v1.bin").read_bytes()))
+    program = stored("exported_v1.bin")
     assert program.platforms == ("cpu", "cuda")
     assert count_calls(program.mlir_module()) == 8
 
@@ -103,8 +123,7 @@ def test_the_stored_program_still_runs():
 
 def test_the_stored_program_of_version_2_still_runs():
     """On a GPU it runs the branch for CUDA, whose calls are of version 1."""
-    pytest.importorskip("flatbuffers")
-    program = export.deserialize(bytearray((FIXTURES / "exported_v2.bin").read_bytes()))
+    program = stored("exported_v2.bin")
     assert program.mlir_module().count("custom_call @jax_splitk_gemm_v2") == 3
 
     x, y, w, shift, z = (
@@ -117,3 +136,23 @@ def test_the_stored_program_of_version_2_still_runs():
     centred = np.column_stack([x, y]) - shift
     expected = centred.T * w[:, None] @ centred, 2 * x.T @ x + shift[:5], z.conj().T @ z
     assert_equal(program.call(x, y, w, shift, z), expected)
+
+
+def test_the_stored_scaled_and_ragged_products_still_run():
+    program = stored("exported_scaled_ragged_v2.bin")
+    assert count_calls(program.mlir_module()) == 6
+    x, (w, dense) = integers(20, 128, dtype=BF16), small((2, 32, 128), (1, 1, 64))
+    sizes, bias = np.int32([4, 9, 5]), integers(2, 32)
+    expected = reference(
+        lambda x, w: (x @ w[0], plain_by_rows(x, w, sizes, 1, bias), plain_along_k(x, x, sizes)),
+        x.astype(F32),
+        dense.mT,
+    )
+    assert_equal(program.call(x, w.values, w.scales, w.zeros, sizes, bias), expected)
+
+
+def test_the_stored_stack_still_runs():
+    program = stored(f"exported_stacked_{'cuda' if ON_GPU else 'cpu'}_v2.bin")
+    assert "stacked = true" in program.mlir_module()
+    x, (weights, dense) = integers(4, 128, dtype=BF16), zip(*(small((n, 128), (1, 64)) for n in (128, 64)), strict=True)
+    assert_equal(program.call(x, list(weights)), [wide(x) @ w.T for w in dense])

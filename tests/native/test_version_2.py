@@ -90,7 +90,7 @@ REFUSED = {
     "group_sizes needs the attribute ragged": adding("group_sizes", W.astype(I32), 10),
     "only the b of a stacked call has several tables": adding("b_scales.1", B, K, N),
     "needs b_scales for every block of b or for none": adding("b_scales.1", B, K, N, stacked=True),
-    "N has size 6 in the blocks of b but 3 in out": adding("b.1", B, K, N, stacked=True),
+    "N has size 14 in the blocks of b but 7 in out": adding("b.1", B, K, N, stacked=True),
     "a stacked call is a gemm with no epilogue": {"stacked": True, "alpha": 2.0},
     "ragged needs group_sizes": {"ragged": K},
     "ragged is 3; it must be 0 to 2": adding("group_sizes", W.astype(I32), 10, ragged=3),
