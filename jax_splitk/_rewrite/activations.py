@@ -29,10 +29,9 @@ def activation_of(x: Var, graph: Graph) -> tuple[str, list[JaxprEqn]] | None:
     known, eqns = _known(avals_of(x)[0].dtype), []
     formulas: dict[Var, Hashable] = {x: "x"}
     for eqn in graph.descendants(x, _REACH):
-        # Inside `shard_map`, a literal is first made to vary.
         for var in variables(eqn.invars):
-            if (maker := graph.maker(var)) and maker.primitive.name == "pvary" and not variables(maker.invars):
-                formulas[var] = _value(maker.invars[0], {})
+            if not isinstance(source := _before_renaming(var, graph), Var):
+                formulas[var] = _value(source, {})
         if (formula := _formula(eqn, formulas)) is None:
             continue
         formulas[eqn.outvars[0]] = formula
@@ -42,6 +41,18 @@ def activation_of(x: Var, graph: Graph) -> tuple[str, list[JaxprEqn]] | None:
             private = all(graph.users[var] and set(graph.users[var]) <= set(eqns) for var in inner)
             return (known[formula], eqns) if private else None
     return None
+
+
+def _before_renaming(atom: Any, graph: Graph) -> Any:
+    while (eqn := graph.maker(atom)) and _only_renames(eqn):
+        atom = eqn.invars[0]
+    return atom
+
+
+def _only_renames(eqn: JaxprEqn) -> bool:
+    """Inside `shard_map` a literal is first made to vary, and from jax 0.12 on it then loses its weak type."""
+    same_type = len({aval.dtype for aval in avals_of(*eqn.invars, *eqn.outvars) if isinstance(aval, ShapedArray)}) == 1
+    return eqn.primitive.name in ("pvary", "convert_element_type") and same_type
 
 
 @functools.cache
@@ -61,7 +72,7 @@ def _formula(eqn: JaxprEqn, formulas: Formulas) -> Hashable:
     if eqn.primitive.name == "custom_jvp_call":
         # It has a derivative of its own, so only the very same function will do.
         return open_jaxpr(eqn.params["call_jaxpr"]).debug_info.func_src_info, *arguments
-    if eqn.primitive.name == "pvary" and not variables(eqn.invars):
+    if _only_renames(eqn) and isinstance(arguments[0], bytes):  # A literal.
         return arguments[0]
     if eqn.primitive in (*_COMMUTATIVE, *_OTHERS):
         operands = frozenset(arguments) if eqn.primitive in _COMMUTATIVE else tuple(arguments)
