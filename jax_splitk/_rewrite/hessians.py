@@ -87,8 +87,9 @@ def as_weighted_grams(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _may_hold_one(jaxpr: Jaxpr) -> bool:
-    """A quick look. Forward mode cuts its identity into one part for each array, even if there is only one."""
-    return {"iota", "eq", "split"} <= {eqn.primitive.name for eqn in jaxpr.eqns}
+    """A quick look. Before jax 0.12, forward mode cuts its identity into one part for each array, even only one."""
+    cut = "split" if jax.__version_info__ < (0, 12) else "reshape"
+    return {"iota", "eq", cut} <= {eqn.primitive.name for eqn in jaxpr.eqns}
 
 
 def _start(dot: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> _Scaled | None:

@@ -72,7 +72,7 @@ def compare(program, *args, tolerance=1e-9):
     assert_close(ours, reference(functools.partial(program, jnp.linalg), *args), tolerance)
 
 
-@pytest.mark.parametrize("function", slow_after(3, [qr, svd, truncated, r_alone, values_alone, one_column]))
+@pytest.mark.parametrize("function", slow_after(2, [qr, svd, r_alone, values_alone, one_column]))
 def test_derivatives_are_those_of_jax(function):
     def program(linalg, a, b, da, db):
         forward = jax.jvp(functools.partial(function, linalg), (a, b), (da, db))
@@ -80,6 +80,25 @@ def test_derivatives_are_those_of_jax(function):
 
     a, b = problem(dtype=C128)
     compare(program, a, b, *(random(*x.shape, dtype=C128, seed=1) for x in (a, b)))
+
+
+def test_derivatives_of_a_truncated_fit_are_its_finite_differences():
+    """Those of `jnp.linalg.lstsq` are not, in jax 0.12.2."""
+    function, step = functools.partial(truncated, sk.linalg), 1e-6
+    total = functools.partial(loss, truncated, sk.linalg)
+
+    def differences(function, args, dots):
+        ends = (function(*(x + sign * step * dot for x, dot in zip(args, dots, strict=True))) for sign in (1, -1))
+        return jax.tree.map(lambda high, low: (high - low) / (2 * step), *ends)
+
+    def program(args, dots):
+        gradients = jax.grad(total, (0, 1))(*args)
+        backward = sum((gradient * dot).real.sum() for gradient, dot in zip(gradients, dots, strict=True))
+        found = jax.jvp(function, args, dots)[1], backward
+        return found, (differences(function, args, dots), differences(total, args, dots))
+
+    args = problem(dtype=C128)
+    assert_close(*call(program, args, tuple(random(*x.shape, dtype=C128, seed=1) for x in args)), 1e-6)
 
 
 @pytest.mark.slow

@@ -105,7 +105,9 @@ LEFT = {
 
 
 @pytest.mark.parametrize("name", FOUND | LEFT)
-def test_plain_code(name):
+def test_plain_code(name, request):
+    if name == "complex_weights" and jax.__version_info__ >= (0, 12):
+        request.applymarker(pytest.mark.xfail(reason="JAX multiplies each part by the weights, which no rule follows"))
     calls, function, *args = (FOUND | LEFT)[name]
     assert operands_on_cpu(sk.rewrite(function), *args) == calls
     with jax.default_matmul_precision("highest"):
