@@ -67,7 +67,7 @@ void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace worksp
       if (!p.empty()) Launch(p, plan && !joined ? *plan : choose(p), device, workspace, stream);
     }
   }
-  {
+  if (written != out.data) {
     Check(cudaMemcpyAsync(out.data, written, BytesOf(out), cudaMemcpyDeviceToDevice, stream), "copying the result");
   }
 }

@@ -60,6 +60,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   launch.dependent = false;
   CheckGlobal("cudaMemcpyAsync", from, bytes, 1, false);
   CheckGlobal("cudaMemcpyAsync", to, bytes, 1, true);
+  const uintptr_t x = reinterpret_cast<uintptr_t>(to), y = reinterpret_cast<uintptr_t>(from);
+  if (x < y + bytes && y < x + bytes) Fail("cudaMemcpyAsync cannot copy between ranges that overlap");
   std::memcpy(to, from, bytes);
   return cudaSuccess;
 }
