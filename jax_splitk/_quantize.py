@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_splitk._config import check_flag
 from jax_splitk._product import blocks
-from jax_splitk._product.dtypes import F32, F64, is_float
+from jax_splitk._product.dtypes import F32, F64, WIDE_TYPES, is_float
 from jax_splitk._product.scaling import CODE_TYPES
-from jax_splitk._quantized import WIDE_TYPES, Quantized, check_array, check_dtype
+from jax_splitk._quantized import Quantized, check_array, check_dtype
 
 
 def quantize(w: ArrayLike, qtype: DTypeLike, *, block: Sequence[int | None], symmetric: bool = True) -> Quantized:

@@ -14,10 +14,9 @@ from jax.typing import DTypeLike
 from jax_splitk._product import blocks
 from jax_splitk._product.axes import permuted
 from jax_splitk._product.blocks import Block, Shape
-from jax_splitk._product.dtypes import BF16, F16, F32, F64, is_float, is_integer
+from jax_splitk._product.dtypes import WIDE_TYPES, is_float, is_integer
 from jax_splitk._product.scaling import CODE_TYPES, widen
 
-WIDE_TYPES = (F16, BF16, F32, F64)
 _ARRAYS = jax.Array | np.ndarray | np.generic
 _LEAVES = ("values", "scales", "zeros", "order")
 

@@ -16,12 +16,12 @@ from jax import lax
 
 from jax_splitk._config import check_flag, check_positive
 from jax_splitk._product import blocks
-from jax_splitk._product.dtypes import BF16, E4M3, E5M2, F16, I32, is_float, is_integer
+from jax_splitk._product.dtypes import BF16, E4M3, E5M2, E8M0, F16, I32, is_float, is_integer
 from jax_splitk._quantized import Quantized, check_array, check_dtype
 
 __all__ = ["from_awq", "from_block_fp8", "from_compressed_tensors", "from_gptq", "from_mxfp4"]
 
-_U8, _U32, _E8M0 = map(np.dtype, (jnp.uint8, jnp.uint32, jnp.float8_e8m0fnu))
+_U8, _U32 = map(np.dtype, (jnp.uint8, jnp.uint32))
 _WORDS = (I32, _U32)
 _UNSIGNED = {4: jnp.uint4, 8: jnp.uint8}
 _SIGNED = {4: jnp.int4, 8: jnp.int8}
@@ -118,7 +118,7 @@ def from_mxfp4(blocks: Any, scales: Any) -> Quantized:
         scales: uint8 `[..., n, k / 32]`, where `s` means `2 ** (s - 127)`, or `float8_e8m0fnu`.
     """
     shape = _check("blocks", blocks, (_U8,), (..., "n", "k/32", 16))
-    _check("scales", scales, (_U8, _E8M0), shape[:-1])
+    _check("scales", scales, (_U8, E8M0), shape[:-1])
     result: Quantized = _mxfp4(blocks, scales)
     return result
 
@@ -182,7 +182,7 @@ def _compressed_tensors(
 @jax.jit
 def _mxfp4(packed: jax.Array, scales: jax.Array) -> Quantized:
     codes = _unpack(lax.collapse(packed, packed.ndim - 2), 4).astype(jnp.uint4)
-    return Quantized(lax.bitcast_convert_type(codes, jnp.float4_e2m1fn), lax.bitcast_convert_type(scales, _E8M0))
+    return Quantized(lax.bitcast_convert_type(codes, jnp.float4_e2m1fn), lax.bitcast_convert_type(scales, E8M0))
 
 
 def _unpack(words: jax.Array, bits: int, fields: Sequence[int] | None = None) -> jax.Array:

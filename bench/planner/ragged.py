@@ -16,7 +16,7 @@ import numpy as np
 
 from bench.planner.problems import K, M, N
 from jax_splitk import Config, _planner
-from jax_splitk._lowering.workspace import workspace_bytes
+from jax_splitk._lowering.workspace import rows_in_groups, workspace_bytes
 
 GROUP = 10
 COLD_BYTES = 120e6
@@ -52,7 +52,7 @@ class Case:
 
     def workspace_bytes(self) -> int:
         """What XLA would set aside."""
-        m = self.m + 15 * min(self.groups + 1, self.m) * (self.cut == M)
+        m = rows_in_groups(self.m, self.groups) if self.cut == M else self.m
         sizes = {"batch": 1, "m": m, "n": self.n, "k": self.k, "operand_bytes": self.nbytes("a", "b")}
         return int(workspace_bytes(**sizes, accumulator_bytes=4, config=Config()))
 

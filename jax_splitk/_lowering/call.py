@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping
 
 import jax
-from jax.core import min_dim
 
 from jax_splitk._lowering import workspace
 from jax_splitk._lowering.views import GROUP, K, Layout, M, N
@@ -65,9 +64,9 @@ class Call:
         if self.product.ragged and self.cut == K:
             forced = config.slices is not None or config.reduction == "workspace"
             batch *= max(2, self.product.ragged.held) if forced else 1
-        elif self.product.ragged:  # Each group's rows are rounded up to whole fragments.
+        elif self.product.ragged:
             groups = views[GROUP_SIZES].shape[views[GROUP_SIZES].axes.index(GROUP)]
-            m, n = (x + 15 * min_dim(groups + 1, x) if axis == self.cut else x for axis, x in ((M, m), (N, n)))
+            m, n = (workspace.rows_in_groups(x, groups) if axis == self.cut else x for axis, x in ((M, m), (N, n)))
         return workspace.workspace_bytes(
             batch=batch,
             m=m,

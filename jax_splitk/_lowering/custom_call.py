@@ -13,14 +13,23 @@ from jax_splitk import _planner
 from jax_splitk._config import ACTIVATIONS, REDUCTIONS, SWIZZLES
 from jax_splitk._lowering import complex_parts, tables
 from jax_splitk._lowering.call import Call
-from jax_splitk._lowering.views import M, N, View
+from jax_splitk._lowering.views import M, N, View, known
+from jax_splitk._product.axes import repeated
 from jax_splitk._product.dtypes import I32, complex_type, is_complex, real_type
-from jax_splitk._product.labels import EPILOGUE_ROLES, GROUP_OFFSET, GROUP_SIZES, Shaped, Size, keep, positions
+from jax_splitk._product.labels import (
+    EPILOGUE_ROLES,
+    GROUP_OFFSET,
+    GROUP_ROLES,
+    GROUP_SIZES,
+    Shaped,
+    Size,
+    keep,
+    positions,
+)
 from jax_splitk._product.ragged import as_int32
 
 TARGETS = {kind: f"jax_splitk_{kind}_v1" for kind in ("gemm", "partials", "reduce")}
 VERSION_2 = "jax_splitk_gemm_v2"
-_GROUP_ROLES = GROUP_SIZES, GROUP_OFFSET
 _ANY_SIZE = 17  # Stands for a symbolic size. It is a multiple of nothing.
 
 
@@ -56,7 +65,7 @@ def emit_stacked(whole: Call, calls: Sequence[Call], operands: Sequence[Mapping[
 def _as_viewed(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, float]) -> dict[str, jax.Array]:
     product, sizes, arrays = call.product, call.product.sizes(operands), {}
     for role, dtype in _operand_types(call, operands, constants).items():
-        x = as_int32(operands[role]) if role in _GROUP_ROLES else lax.convert_element_type(operands[role], dtype)
+        x = as_int32(operands[role]) if role in GROUP_ROLES else lax.convert_element_type(operands[role], dtype)
         x = _arrange(x, product.labels[role], call.layout.views[role], sizes)
         arrays[role] = complex_parts.split(x, *_doubled_axes(call, role)) if _is_split(call, role, x) else x
     arrays |= {load.weights: lax.reciprocal(arrays[load.weights]) for load in product.loads if load.divides}
@@ -93,7 +102,7 @@ def _as_result(call: Call, out: jax.Array, operands: Mapping[str, Shaped]) -> ja
 
 def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Device) -> _planner.Plan:
     """The plan that the handler would pick on `device`. Raises a ValueError if the options cannot be honoured."""
-    workspace_bytes = _or_any(call.workspace_bytes, 2**40) if call.product.kind == "gemm" else 0
+    workspace_bytes = known(call.workspace_bytes, 2**40) if call.product.kind == "gemm" else 0
     return _planner.plan(native_call(call, operands), device, workspace_bytes)
 
 
@@ -107,7 +116,7 @@ def native_call(call: Call, operands: Mapping[str, Shaped]) -> _planner.Call:
         if role in call.as_complex:
             axes.append(axes.pop(*_doubled_axes(call, role)))
         arrays[role] = _planner.Array(
-            real_type(dtype).name, [_or_any(size) for size, _ in axes], [axis for _, axis in axes]
+            real_type(dtype).name, [known(size, _ANY_SIZE) for size, _ in axes], [axis for _, axis in axes]
         )
     for load in product.loads:
         blocks = [arrays.pop(role) for role in load.blocks[1:]]
@@ -122,10 +131,6 @@ def native_call(call: Call, operands: Mapping[str, Shaped]) -> _planner.Call:
     if product.ragged:
         arrays["groups"] = _planner.Groups(call.cut, arrays.pop(GROUP_SIZES), arrays.pop(GROUP_OFFSET, None))
     return _planner.Call(product.kind, **arrays, **_options(call), stacked=call.stacked > 1)
-
-
-def _or_any(size: Size, otherwise: int = _ANY_SIZE) -> int:
-    return size if isinstance(size, int) else otherwise
 
 
 def _scaled_type(call: Call) -> np.dtype:
@@ -196,7 +201,7 @@ def _operand_types(call: Call, operands: Mapping[str, Shaped], constants: Mappin
             types |= {role: tables.type_of(operands[role].dtype, call.types) for role in call.product.tables}
         else:
             types[factor] = like_factor(dtype)
-    types |= {role: I32 for role in _GROUP_ROLES if role in call.product.labels}
+    types |= {role: I32 for role in GROUP_ROLES if role in call.product.labels}
     return types | {role: call.types.for_epilogue(operands[role].dtype) for role in epilogue}
 
 
@@ -218,7 +223,5 @@ def _arrange(x: jax.Array, labels: str, view: View, sizes: Mapping[str, Size]) -
     sizes = {**sizes, **dict(zip(labels, x.shape, strict=True))}  # A block has a width of its own.
     present = keep(labels, view.labels)
     if present != view.labels:
-        ordered = keep(view.labels, present)
-        x = lax.transpose(lax.reshape(x, [sizes[label] for label in present]), positions(present, ordered))
-        x = lax.broadcast_in_dim(x, [sizes[label] for label in view.labels], positions(view.labels, ordered))
+        x = repeated(lax.reshape(x, [sizes[label] for label in present]), present, view.labels, sizes)
     return lax.reshape(x, view.shape)

@@ -11,10 +11,10 @@ from jax_splitk import _planner
 from jax_splitk._config import demands
 from jax_splitk._lowering import copies, custom_call, fallback, tables
 from jax_splitk._lowering.call import Call, Preparation
-from jax_splitk._lowering.views import ROWS, Layout, lay_out
+from jax_splitk._lowering.views import ROWS, Layout, known, lay_out
 from jax_splitk._product.dtypes import F32, KernelTypes, NoKernel, is_complex, kernel_types, names_algorithm, real_type
 from jax_splitk._product.history import Making
-from jax_splitk._product.labels import Product, Shaped, Size, keep
+from jax_splitk._product.labels import Product, Shaped, keep
 from jax_splitk._product.loads import has_work
 from jax_splitk._product.origins import Facts
 from jax_splitk._product.ragged import with_one_sum
@@ -228,9 +228,6 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
     made_from = tuple(real_type(operands[role].dtype) for role in "ab" if computes)
     used_twice = call.symmetric and any(len(product.blocks(x)) > 1 or f"{x}_shift" in product.labels for x in "ab")
 
-    def known(size: Size, guess: int) -> int:
-        return size if isinstance(size, int) else guess
-
     def ask(outer: int) -> str | None:
         batch, m, n, k = known(layout.batch, 1), known(layout.m, outer), known(layout.n, outer), known(layout.k, 10**6)
         counts = [known(size, batch * rows * k) for size, rows in zip(sizes, (m, n), strict=True)]
@@ -264,14 +261,13 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
 def _other_reason(call: Call, platform: str) -> str | None:
     """For a scaled or a ragged product. XLA writes out a widened or a masked operand, so other copies hardly count."""
     product, layout = call.product, call.layout
-    m, n, k, batch = (x if isinstance(x, int) else None for x in (layout.m, layout.n, layout.k, layout.batch))
-    m, n, k, batch = m or 16, n or 16, 10**6 if k is None else k, batch or 1  # Never the reason, if symbolic.
+    # A symbolic size is never the reason.
+    batch, m, n, k = known(layout.batch, 1), known(layout.m, 16), known(layout.n, 16), known(layout.k, 10**6)
     if product.ragged:
         return fallback.ragged_reason(platform, (m, n, k), call.cut, product.ragged.held)
     assert product.scaling
     weights, rows = (m, n) if product.scaling.factor == "a" else (n, m)
-    entries = math.prod(layout.views[product.scaling.factor].shape)
-    stored = entries if isinstance(entries, int) else batch * weights * k
+    stored = known(math.prod(layout.views[product.scaling.factor].shape), batch * weights * k)
     uses = batch * rows * weights * k // max(stored, 1)
     return fallback.scaled_reason(stored=stored, uses=uses, k=k, tuned=platform == "cuda" and not call.unusual)
 

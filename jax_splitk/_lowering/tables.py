@@ -4,17 +4,27 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_splitk import _planner
 from jax_splitk._lowering.views import ROWS, K, Layout
-from jax_splitk._product.dtypes import BF16, EIGHT_BIT, F16, F32, F64, KernelTypes, NoKernel, is_float, names_algorithm
+from jax_splitk._product.dtypes import (
+    BF16,
+    E8M0,
+    EIGHT_BIT,
+    F16,
+    F32,
+    F64,
+    KernelTypes,
+    NoKernel,
+    is_float,
+    names_algorithm,
+)
 from jax_splitk._product.labels import Product, Shaped, Size, T, drop, keep
 from jax_splitk._product.origins import Absorbed
 from jax_splitk._product.scaling import CODE_TYPES
 
-_TABLE_TYPES = (*CODE_TYPES, np.dtype(jnp.float8_e8m0fnu), F16, BF16, F32)
+_TABLE_TYPES = (*CODE_TYPES, E8M0, F16, BF16, F32)
 
 
 def type_of(dtype: np.dtype, types: KernelTypes) -> np.dtype:

@@ -60,8 +60,13 @@ class Layout:
     groups: dict[int, str]  # The product's labels in each of the call's axes.
 
 
+def known(size: Size, guess: int) -> int:
+    """The guess stands in for a symbolic size."""
+    return size if isinstance(size, int) else guess
+
+
 def nominal_size(shape: tuple[Size, ...]) -> int:
-    return math.prod(size if isinstance(size, int) else _SYMBOLIC_GUESS for size in shape)
+    return math.prod(known(size, _SYMBOLIC_GUESS) for size in shape)
 
 
 def lay_out(product: Product, operands: Mapping[str, Shaped]) -> Layout:

@@ -43,6 +43,11 @@ def workspace_bytes(
     return 0 if isinstance(bound, int) and bound < 2 * one_slice else bound
 
 
+def rows_in_groups(rows: Size, groups: int) -> Size:
+    """What a ragged M or N counts as: each group's rows, and the rest, are rounded up to whole fragments."""
+    return rows + 15 * min_dim(groups + 1, rows)
+
+
 def _most_invariant_runs(units: Size) -> Size:
     """At least `InvariantRuns` of ffi/layout/partition.h. JAX is very slow on nested symbolic extrema."""
     return min_dim(units // 16 + 4, units // _planner.MAX_RUN_UNITS + 128)

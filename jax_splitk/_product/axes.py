@@ -22,10 +22,6 @@ def repeated(x: jax.Array, labels: str, wanted: str, sizes: Mapping[str, Size]) 
     return lax.broadcast_in_dim(x, [sizes[label] for label in wanted], positions(wanted, present))
 
 
-def union(*labels: str) -> str:
-    return "".join(dict.fromkeys("".join(labels)))
-
-
 def sharded_like(x: jax.Array, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """For work that JAX has no rules for on an explicit mesh, such as a gather or a reshape that cuts a shard."""
     sharding = explicit_sharding(jax.typeof(x))

@@ -17,7 +17,9 @@ from jax_splitk._product.labels import Product, Shaped
 F16, BF16, F32, F64 = map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))
 I8, I32, E4M3, E5M2 = map(np.dtype, (jnp.int8, jnp.int32, jnp.float8_e4m3fn, jnp.float8_e5m2))
 C64, C128 = map(np.dtype, (jnp.complex64, jnp.complex128))
+E8M0 = np.dtype(jnp.float8_e8m0fnu)
 EIGHT_BIT = (I8, E4M3, E5M2)
+WIDE_TYPES = (F16, BF16, F32, F64)
 
 # The accumulator of each pair of operand types that has a kernel.
 ACCUMULATORS = {

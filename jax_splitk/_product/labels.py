@@ -23,7 +23,7 @@ DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int
 
 SLICE = "s"  # The label of the slice axis: in the result of `partials`, and summed by `reduce`.
 EPILOGUE_ROLES = ("alpha", "beta", "c", "bias")
-GROUP_SIZES, GROUP_OFFSET = "group_sizes", "group_offset"
+GROUP_ROLES = GROUP_SIZES, GROUP_OFFSET = "group_sizes", "group_offset"
 
 
 class Shaped(Protocol):
@@ -194,8 +194,7 @@ class Product:
     @property
     def grouped(self) -> str:
         """The labels along which the groups' sizes or offset vary."""
-        labels = self.labels.get(GROUP_SIZES, "") + self.labels.get(GROUP_OFFSET, "")
-        return drop("".join(dict.fromkeys(labels)), self.ragged.group) if self.ragged else ""
+        return drop(union(*(self.labels.get(x, "") for x in GROUP_ROLES)), self.ragged.group) if self.ragged else ""
 
     @property
     def is_dense(self) -> bool:
@@ -285,6 +284,10 @@ def keep(labels: str, wanted: Iterable[str]) -> str:
 
 def drop(labels: str, unwanted: Iterable[str]) -> str:
     return keep(labels, set(labels) - set(unwanted))
+
+
+def union(*labels: str) -> str:
+    return "".join(dict.fromkeys("".join(labels)))
 
 
 def positions(labels: str, wanted: str) -> tuple[int, ...]:

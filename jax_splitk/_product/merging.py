@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 
 from jax_splitk._product.dtypes import F32, NoKernel, is_complex, is_float, kernel_types, names_algorithm
 from jax_splitk._product.history import Making
-from jax_splitk._product.labels import drop, fresh_labels, keep, positions
+from jax_splitk._product.labels import drop, fresh_labels, keep, positions, union
 from jax_splitk._product.loads import Reading, is_computed, readings_of, with_load
 from jax_splitk._product.origins import Absorbed, Facts, Source
 
@@ -192,7 +192,7 @@ def _labels(source: Source | None) -> str:
 def _held(reading: Reading) -> str:
     """All the labels of a factor."""
     sources = (*reading.blocks, reading.shift, reading.weights)
-    return "".join(dict.fromkeys("".join(map(_labels, sources)) + reading.joined))
+    return union(*map(_labels, sources), reading.joined)
 
 
 def _renamed(reading: Reading, names: dict[str, str]) -> Reading:

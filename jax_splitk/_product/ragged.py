@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_splitk._product.axes import arranged, repeated, union
+from jax_splitk._product.axes import arranged, repeated
 from jax_splitk._product.dtypes import I32, epilogue_type
-from jax_splitk._product.labels import GROUP_OFFSET, GROUP_SIZES, Product, Size, drop, keep, relabel
+from jax_splitk._product.labels import GROUP_OFFSET, GROUP_ROLES, GROUP_SIZES, Product, Size, drop, keep, relabel, union
 
 Arrays = Mapping[str, jax.Array]
 
@@ -67,7 +67,7 @@ def bias_as_product(product: Product, operands: Arrays) -> tuple[Product, dict[s
     labels, sizes = product.labels, product.sizes(operands)
     rows = keep(product.out, product.grouped + drop(product.out, labels["bias"]))
     ones = jnp.ones([sizes[x] for x in rows], product.dtype, out_sharding=relabel(product.sharding, product.out, rows))
-    groups = {role: labels[role] for role in (GROUP_SIZES, GROUP_OFFSET) if role in labels}
+    groups = {role: labels[role] for role in GROUP_ROLES if role in labels}
     outer = product.replace(
         inputs=(("a", rows), ("b", labels["bias"]), *groups.items()),
         summed="",

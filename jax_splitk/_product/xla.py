@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jax_splitk._product import ragged
-from jax_splitk._product.axes import arranged, repeated, union
+from jax_splitk._product.axes import arranged, repeated
 from jax_splitk._product.dtypes import F32, complex_type, epilogue_type, holds, is_complex, narrowest_holder
-from jax_splitk._product.labels import EPILOGUE_ROLES, Product, drop, relabel
+from jax_splitk._product.labels import EPILOGUE_ROLES, Product, drop, relabel, union
 from jax_splitk._product.scaling import without_scaling
 
 ACTIVATE: dict[str | None, Callable[[jax.Array], jax.Array]] = {

@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax_splitk._config import Config
 from jax_splitk._lowering.route import NO_FACTS, PLATFORMS, may_fall_back, route
 from jax_splitk._product.blocks import count_blocks
-from jax_splitk._product.dtypes import BF16, F16, F32, F64, holds, is_float, is_integer
+from jax_splitk._product.dtypes import BF16, E8M0, F32, F64, WIDE_TYPES, holds, is_float, is_integer
 from jax_splitk._product.history import without_unit_axes
 from jax_splitk._product.labels import Scaling, avals_of, drop, keep
 from jax_splitk._product.origins import Absorbed
@@ -28,9 +28,6 @@ from jax_splitk._rewrite.dataflow import Graph
 from jax_splitk._rewrite.substitute import Move, is_unreduced
 from jax_splitk._rewrite.trails import Source
 from jax_splitk._rules.planning import best_route
-
-_WIDE = (F16, BF16, F32, F64)
-_E8M0 = np.dtype(jnp.float8_e8m0fnu)
 
 Trail = list[Source]
 
@@ -77,13 +74,15 @@ def _found(jaxpr: Jaxpr, moves: Mapping[JaxprEqn, Move]) -> Iterator[tuple[Jaxpr
 def _parts(factor: Any, graph: Graph, follow: Callable[[Source], Trail]) -> list[Trail] | None:
     """The arrays that could serve as the codes, as the scales, and as any zeros."""
     aval = factor.aval
-    if aval.dtype not in _WIDE or not all(isinstance(size, int) and size for size in aval.shape):
+    if aval.dtype not in WIDE_TYPES or not all(isinstance(size, int) and size for size in aval.shape):
         return None
 
     def operands(name: str, result: Source) -> list[Trail]:
         eqn = graph.maker(result.atom)
         # A product widens in f32 at most, unless it is in f64. Only a difference may be of integers.
-        finer = all(x in _WIDE and x.itemsize <= max(aval.dtype.itemsize, 4) for x in result.types[name == "sub" :])
+        finer = all(
+            x in WIDE_TYPES and x.itemsize <= max(aval.dtype.itemsize, 4) for x in result.types[name == "sub" :]
+        )
         if eqn is None or eqn.primitive.name != name or not finer:
             return []
         alike = all(x.dtype == result.types[0] for x in avals_of(*eqn.invars))
@@ -126,7 +125,7 @@ def _keep_the_value(types: Sequence[np.dtype]) -> bool:
     def keeps(first: np.dtype, other: np.dtype) -> bool:
         if is_integer(first) and is_integer(other):
             return bool(jnp.iinfo(other).min <= jnp.iinfo(first).min and jnp.iinfo(first).max <= jnp.iinfo(other).max)
-        narrow = (first in CODE_TYPES and other in _WIDE) or (first == _E8M0 and other in (BF16, F32, F64))
+        narrow = (first in CODE_TYPES and other in WIDE_TYPES) or (first == E8M0 and other in (BF16, F32, F64))
         return first == other or narrow or holds(other, first)
 
     return all(keeps(types[0], other) for other in types[1:])
@@ -136,7 +135,7 @@ def _subtracts_as_well(codes: Source, zeros: Source, factor: np.dtype) -> bool:
     """Whether the product's subtraction means what the program's does, which in a narrow integer type may wrap."""
     dtype = codes.types[-1]
     if not is_integer(dtype):
-        return dtype in _WIDE and dtype.itemsize <= max(factor.itemsize, 4)
+        return dtype in WIDE_TYPES and dtype.itemsize <= max(factor.itemsize, 4)
     own, room = jnp.iinfo(codes.types[0]), jnp.iinfo(dtype)
     held = jnp.iinfo(zeros.types[0] if _keep_the_value(zeros.types) else dtype)
     known = not isinstance(zeros.atom, Var) and not zeros.atom.aval.shape and not zeros.casts

@@ -17,8 +17,7 @@ from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type, holds, is_inexact
 from jax_splitk._product.history import Making
 from jax_splitk._product.labels import (
-    GROUP_OFFSET,
-    GROUP_SIZES,
+    GROUP_ROLES,
     SLICE,
     Product,
     Size,
@@ -179,7 +178,7 @@ def _transpose_factor(product: Product, role: str, aval: ShapedArray, cotangent:
             term *= xla.epilogue_terms(product, known)["alpha"]
         cotangent = _sum_to(term, product.out, held)
     inputs = {"a": labels["a"], "b": labels["b"], role: held} | ({"alpha": labels["alpha"]} if fused else {})
-    inputs |= {x: labels[x] for x in (*product.tables, GROUP_SIZES, GROUP_OFFSET) if x in labels}
+    inputs |= {x: labels[x] for x in (*product.tables, *GROUP_ROLES) if x in labels}
     # As in JAX, the result is weak if both factors are, or if it is converted to a weak type.
     weak = all(jax.typeof(x).weak_type for x in (cotangent, known["b" if role == "a" else "a"]))
     backward = product.replace(

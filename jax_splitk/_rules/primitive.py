@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_splitk._lowering import route
 from jax_splitk._product.dtypes import is_inexact
-from jax_splitk._product.labels import GROUP_OFFSET, GROUP_SIZES, Product, partitions
+from jax_splitk._product.labels import GROUP_ROLES, Product, partitions
 from jax_splitk._product.xla import finish
 
 product_p = Primitive("jax_splitk")
@@ -89,7 +89,7 @@ def _following(product: Product, mapped: set[str]) -> set[str]:
     roles = set()
     if product.scaling and mapped & set(product.tables):
         roles.add(product.scaling.factor)
-    if product.ragged and mapped & {GROUP_SIZES, GROUP_OFFSET}:
+    if product.ragged and mapped & set(GROUP_ROLES):
         roles.update(role for role in product.factors if product.ragged.cut in product.labels[role])
     return roles - mapped
 
