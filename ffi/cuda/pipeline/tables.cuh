@@ -30,7 +30,6 @@ SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, in
   const int bytes = (own % 8 + layout.line_bits + 7) / 8, step = 16 << layout.log2_lanes;
   const char* const source = memory.data + (first + first_line * layout.stride) / 8;
   const uint32_t target = ring.address() + layout.offset + own / 8;
-  const uint64_t policy = ptx::CachePolicy(false);
 
   // Calls `copy(wanted, to, from)` for so many chunks of a line at a time.
   const auto for_each = [&](auto chunks, auto copy) {
@@ -52,10 +51,10 @@ SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, in
   const uint64_t end = first + (layout.lines - 1) * layout.stride + layout.line_bits;
   if (memory.data + CeilDiv(end, kChunkBits) * 16 <= memory.end) {
     for_each(std::integral_constant<int, 2>{},
-             [&](bool wanted, uint32_t to, const char* from) { ptx::CopyChunkIf(wanted, to, from, policy); });
+             [&](bool wanted, uint32_t to, const char* from) { ptx::CopyChunkIf(wanted, to, from); });
   } else {
     for_each(std::integral_constant<int, 1>{}, [&](bool wanted, uint32_t to, const char* from) {
-      ptx::CopyChunkIf(wanted && from + 16 <= memory.end, to, from, policy);
+      ptx::CopyChunkIf(wanted && from + 16 <= memory.end, to, from);
       if (wanted && from < memory.end && memory.end < from + 16) CopyLastChunk(to, from, memory.end - from);
     });
   }

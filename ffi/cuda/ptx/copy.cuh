@@ -22,6 +22,18 @@ SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.
 SPLITK_DEVICE void Discard(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // Both addresses are multiples of 16. These are predicated, where the compiler would branch.
+SPLITK_DEVICE void CopyChunkIf(bool wanted, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0;"
+      "  @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+      :
+      : "r"(to), "l"(from), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+// `to` must not end in the addition of a value that the warp shares, unless that is a constant. For Hopper, ptxas would
+// fold it into an instruction that has no room for both it and the policy, and which is then illegal.
+// tests/kernels/test_assembly.py looks for such instructions.
 SPLITK_DEVICE void CopyChunkIf(bool wanted, uint32_t to, const void* from, uint64_t policy) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0;"

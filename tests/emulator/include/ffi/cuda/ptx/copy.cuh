@@ -16,7 +16,7 @@ inline void Discard(const void* line) {
   memset(const_cast<void*>(line), 0xff, 128);
 }
 
-inline void CopyChunkIf(bool wanted, uint32_t to, const void* from, uint64_t) {
+inline void CopyChunkIf(bool wanted, uint32_t to, const void* from, uint64_t = 0) {
   if (wanted) emulator::CopyAsync(to, from, 16, 16);
 }
 
