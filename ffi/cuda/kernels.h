@@ -15,6 +15,8 @@ const void* MmaKernelWide(const Tile& tile);
 const void* MmaKernelRagged(const Tile& tile);
 const void* FusedMmaKernel(const Tile& tile);
 const void* ScaledMmaKernel(const Tile& tile);
+const void* TmaMmaKernel(const Tile& tile);
+const void* ScaledWgmmaKernel(const Tile& tile);
 const void* FmaKernel(DType operands);
 const void* GemvKernel(DType operands);
 const void* ReduceWorkspaceKernel(DType accumulator, bool tree);

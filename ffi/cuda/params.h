@@ -166,14 +166,28 @@ struct TableSource {
   int64_t batch_stride[kMaxBatchAxes];  // In bits.
 };
 
-// A is the scaled operand. Its source, its map and its batch strides are those of CodesAsBytes.
-struct ScaledParams : StagedParams {
+// The boxes that bring an operand's part of a stage, where the map has no segments.
+struct Boxes {
+  int offset, step, bytes;  // In the stage: where the first lies, how far the next, and what each brings.
+  uint16_t most;
+  uint8_t log2_unit;  // The map counts a line in units of several elements.
+  uint8_t next_x, next_y;
+  uint8_t log2_depth;  // That one box covers, or 0 if they lie side by side.
+  bool mn_major, evict_first;
+};
+
+struct StreamedOperands {
+  Boxes boxes[2];  // For the kernels that stream codes.
+  StackStarts stack;
+};
+
+// A is the operand of codes. Its source, its map and its batch strides are those of CodesAsBytes.
+struct ScaledParams : StreamedOperands, StagedParams {
   Divisor block_rows, block_k;
   int log2_block_k;     // Rounded up.
   bool varies_along_k;  // Within a fragment.
   bool has_zeros;
-  StackStarts stack;
-  TableSource tables[2];                  // Scales and zeros. Without zeros, both are the scales.
+  TableSource tables[2];  // Scales and zeros. Without zeros, both are the scales, which may have no lines.
   CUtensorMap later_maps[kMaxStack - 1];  // Of A.
 };
 
@@ -231,11 +245,9 @@ struct GroupReduceParams {
 
 constexpr int kGroupTermsAtOnce = 8;  // What a lane loads at once, of f32.
 
-// A block is several sets of threads. Each set adds one stretch of the terms, and the stretches are then added in
-// order.
+// A block is several sets of threads, which take turns at the terms.
 struct PartialsParams {
-  int terms, terms_per_set;
-  int log2_width;  // Of one set.
+  int terms, log2_sets;
   Matrix partials;
   int64_t partial_stride;
   uint32_t entries;

@@ -20,9 +20,13 @@ int64_t TilesAcross(const Problem& problem, const Plan& plan) {
   return problem.ragged.cut == Cut::kN ? 1 : CeilDiv(problem.n, plan.tile_cols);
 }
 
+int WarpTiles(const Plan& plan) { return plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols); }
+
 int BlockRegisters(const Problem& problem, const Plan& plan) {
   const Tile tile = TileOf(problem, plan);
-  const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows : kMathWarps;
+  const int warps = plan.kernel == Kernel::kWgmma ? plan.tile_rows / kFragmentRows
+                    : StreamsCodes(plan.kernel)   ? WarpTiles(plan) * plan.k_warps
+                                                  : kMathWarps;
   return tile.registers() * (kLoadWarps + warps) * 32;
 }
 
@@ -59,16 +63,17 @@ void PlaceParts(const Problem& problem, bool one_part, Geometry& g) {
   }
 }
 
-// After the operands. The next stage stays aligned as they need it.
+// In each stage after the operands, or in place of the buffers. The next stage stays aligned as the operands need it.
 void PlaceTables(const Problem& problem, const Plan& plan, Geometry& g) {
   const Scaling& scaling = problem.scaling[kA];
   g.tables[0] = StagedTableOf(problem, plan, scaling.scales.matrix);
   g.tables[1] = StagedTableOf(problem, plan, scaling.zeros.matrix);
   for (StagedTable& table : g.tables) {
-    table.offset = g.stage_bytes;
-    g.stage_bytes += table.bytes;
+    int& used = StreamsCodes(plan.kernel) ? g.buffer_bytes : g.stage_bytes;
+    table.offset = used;
+    used += table.bytes;
   }
-  g.stage_bytes = RoundUp(g.stage_bytes, g.a.swizzled ? 8 * kSwizzledLine : kSwizzledLine);
+  g.stage_bytes = RoundUp(g.stage_bytes, g.a.swizzled || g.b.swizzled ? 8 * kSwizzledLine : kSwizzledLine);
 }
 
 void PlaceSums(const Plan& plan, Geometry& g) {
@@ -136,7 +141,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
     if (TileOf(problem, plan).rewrites_b()) g.buffer_bytes = 2 * plan.tile_cols * plan.stage_k * sizeof(float);
   } else {
     const int parts = plan.kernel == Kernel::kFma ? 1
-                      : OnMmaSync(plan.kernel)    ? plan.tile_rows / plan.warp_rows * (plan.tile_cols / plan.warp_cols)
+                      : TiledByWarp(plan.kernel)  ? WarpTiles(plan)
                                                   : plan.warp_rows / kFragmentRows;
     g.threads = kLoadThreads + parts * plan.k_warps * 32;
     if (plan.kernel == Kernel::kStagedWgmma) {
@@ -149,13 +154,13 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
       g.b = Widest(g.parts, kB);
       g.common_index = LoopForLoads(problem);
     } else {
-      g.a = plan.kernel == Kernel::kScaledMma ? StagedCodes(problem, plan) : Staged(problem, plan, kA, a_rows);
+      g.a = ReadsCodes(plan.kernel) ? StagedCodes(problem, plan) : Staged(problem, plan, kA, a_rows);
       g.b = Staged(problem, plan, kB, plan.tile_cols);
     }
     g.interleaved = plan.kernel == Kernel::kFma || g.a.format.reading == Reading::kRowPairs ||
                     (g.a.format.reading == Reading::kMnMajorMatrices && g.a.element_bytes == 1);
     if (plan.kernel == Kernel::kMma) g.common_index = CommonIndex(TileOf(problem, plan), g.a.format, g.b.format);
-    if (plan.kernel == Kernel::kScaledMma) g.common_index = ScaledLoopIndex(problem, plan, g.b);
+    if (ReadsCodes(plan.kernel)) g.common_index = ScaledLoopIndex(problem, plan, g.a, g.b);
     if (one_part && parts == 1 && TileOf(problem, plan).reads_once()) g.common_index = kReadOnce;
   }
   if (g.a.swizzled || g.b.swizzled || g.buffer_bytes > 0) {
@@ -177,7 +182,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (problem.ragged.cut == Cut::kN && kPopularShares * EvenGroups(problem).n > plan.tile_cols) g.a.evict_first = false;
 
   if (!g.parts.empty()) PlaceParts(problem, one_part, g);
-  if (plan.kernel == Kernel::kScaledMma) PlaceTables(problem, plan, g);
+  if (ReadsCodes(plan.kernel)) PlaceTables(problem, plan, g);
 
   const int sources = plan.cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {

@@ -32,9 +32,9 @@ struct Geometry {
   int threads = 0;
   StagedOperand a, b;       // For the fused kernel, the widest of each operand's parts.
   std::vector<Part> parts;  // For the fused kernel.
-  StagedTable tables[2];    // For the scaled kernel: A's scales and zeros.
+  StagedTable tables[2];    // A's scales and zeros, with offsets in a stage or in the buffers.
   int stage_bytes = 0;
-  int buffer_bytes = 0;      // For B, where the tile rewrites it.
+  int buffer_bytes = 0;      // For B, where the tile rewrites it, or for the tables of a whole slice.
   bool in_order = false;     // The first stages start one after another.
   bool interleaved = false;  // A lane's two rows of a fragment are 2g and 2g + 1, not g and g + 8.
   int common_index = -1;     // Of the operands' formats.

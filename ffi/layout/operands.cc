@@ -87,7 +87,7 @@ Reading ReadingOf(const Problem& problem, const Plan& plan, Role role, const Sta
   const int size = operand.element_bytes;
   const Reading by_element = operand.mn_major ? Reading::kMnMajorElements : Reading::kKMajorElements;
   if (plan.kernel == Kernel::kFma || plan.kernel == Kernel::kFusedMma || size == 8) return by_element;
-  const bool scaled = plan.kernel == Kernel::kScaledMma;
+  const bool scaled = ReadsCodes(plan.kernel);
   // K-major codes are not read with ldmatrix, but meet the same banks.
   if (scaled && role == kA) return operand.mn_major ? Reading::kMnMajorMatrices : Reading::kKMajorMatrices;
   if (!scaled && SizeOf(problem.a.dtype) == 1 && !problem.options.batch_invariant && !MnMajor(problem.a) &&
@@ -101,12 +101,14 @@ Reading ReadingOf(const Problem& problem, const Plan& plan, Role role, const Sta
   return size > 1 && two_strips && Aligned(problem, role, 2 * size) ? Reading::kRowPairs : by_element;
 }
 
-// TMA writes padded lines more slowly than swizzled ones, which matters at the rate that 8-bit operands need.
-bool Swizzle8Bit(const Problem& problem, const Plan& plan, Role role, int tile, StagedOperand& operand) {
+// TMA writes padded lines more slowly than swizzled ones, which matters at the rate that 8-bit operands need. The
+// kernels that stream codes take B only swizzled, as wgmma does.
+bool Swizzles(const Problem& problem, const Plan& plan, Role role, int tile, StagedOperand& operand) {
   const int64_t rows = role == kA ? problem.m : problem.n;
   const int lines = operand.mn_major ? plan.stage_k : static_cast<int>(std::min<int64_t>(rows, tile));
-  const int width = operand.mn_major ? tile : plan.stage_k;
-  if (!ReadAsMatrices(operand) || operand.element_bytes != 1 || !plan.tma || plan.mirror || !Mappable(problem, role) ||
+  const int width = (operand.mn_major ? tile : plan.stage_k) * operand.element_bytes;
+  const bool wanted = operand.element_bytes == 1 || StreamsCodes(plan.kernel);
+  if (!ReadAsMatrices(operand) || !wanted || !plan.tma || plan.mirror || !Mappable(problem, role) ||
       width % kSwizzledLine != 0 || lines > kMaxBox) {
     return false;
   }
@@ -115,7 +117,7 @@ bool Swizzle8Bit(const Problem& problem, const Plan& plan, Role role, int tile, 
   operand.pitch = kSwizzledLine;
   operand.line_bytes = width;
   operand.box_lines = lines;
-  operand.bytes = tile * plan.stage_k;
+  operand.bytes = tile * plan.stage_k * operand.element_bytes;
   return true;
 }
 
@@ -187,7 +189,7 @@ StagedOperand Staged(const Problem& problem, const Plan& plan, Role role, int ti
   if (operand.mn_major && rows > tile && (tile * size % 16 || !on_grid)) operand.aligned = false;
   operand.line_bytes = size * (operand.mn_major ? static_cast<int>(std::min<int64_t>(rows, tile)) : plan.stage_k);
   operand.format.reading = ReadingOf(problem, plan, role, operand);
-  if (Swizzle8Bit(problem, plan, role, tile, operand)) return operand;
+  if (Swizzles(problem, plan, role, tile, operand)) return operand;
 
   operand.pitch = PaddedPitch(operand, plan.tma);
   const int64_t whole_line = size * (operand.mn_major ? rows : problem.k);

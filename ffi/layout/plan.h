@@ -24,15 +24,34 @@ struct Workspace {
   int64_t bytes = 0;
 };
 
-enum class Kernel : uint8_t { kCpu, kWgmma, kStagedWgmma, kMma, kFusedMma, kScaledMma, kFma, kGemv };
+enum class Kernel : uint8_t {
+  kCpu,
+  kWgmma,
+  kStagedWgmma,
+  kMma,
+  kFusedMma,
+  kScaledMma,
+  kTmaMma,
+  kScaledWgmma,
+  kFma,
+  kGemv
+};
 
 constexpr const char* NameOf(Kernel kernel) {
-  constexpr const char* kNames[] = {"cpu", "wgmma", "staged_wgmma", "mma", "fused_mma", "scaled_mma", "fma", "gemv"};
+  constexpr const char* kNames[] = {"cpu",        "wgmma",   "staged_wgmma", "mma", "fused_mma",
+                                    "scaled_mma", "tma_mma", "scaled_wgmma", "fma", "gemv"};
   return kNames[static_cast<int>(kernel)];
 }
 
-constexpr bool OnMmaSync(Kernel kernel) {
-  return kernel == Kernel::kMma || kernel == Kernel::kFusedMma || kernel == Kernel::kScaledMma;
+// Whether TMA alone brings the kernel's codes and B, and a block holds the tables of its whole slice.
+constexpr bool StreamsCodes(Kernel kernel) { return kernel == Kernel::kTmaMma || kernel == Kernel::kScaledWgmma; }
+
+// Whether its rows are codes, with scales or without.
+constexpr bool ReadsCodes(Kernel kernel) { return kernel == Kernel::kScaledMma || StreamsCodes(kernel); }
+
+// Whether the compiled tile is one warp's.
+constexpr bool TiledByWarp(Kernel kernel) {
+  return kernel == Kernel::kMma || kernel == Kernel::kFusedMma || ReadsCodes(kernel);
 }
 
 // On a CPU, a tile's sums and one block of each operand stay in a core's L2 cache up to this many rows and columns.

@@ -12,10 +12,12 @@ namespace splitk {
 namespace {
 
 constexpr int kChunkBits = StagedTable::kChunkBits;
+constexpr int64_t kTooMany =
+    1 << 20;  // Entries or bytes, for any shared memory. Counts stop there, and so never overflow.
 
 // The most entries that `length` neighbouring elements of an axis need, if the first is a multiple of `grid`.
-int EntriesOf(int length, int grid, int64_t block, int64_t stride) {
-  return stride == 0 ? 1 : static_cast<int>(CeilDiv(length + block - std::gcd(block, grid), block));
+int EntriesOf(int64_t length, int grid, int64_t block, int64_t stride) {
+  return stride == 0 ? 1 : static_cast<int>(std::min(CeilDiv(length + block - std::gcd(block, grid), block), kTooMany));
 }
 
 bool CutsFragments(int64_t block, int64_t extent) { return block % 16 != 0 && block < extent; }
@@ -24,6 +26,7 @@ DType Signed(DType codes) { return codes == DType::kU4 ? DType::kI4 : codes == D
 
 bool FitsBlocks(const ScaledLoop& loop, const Problem& p) {
   const int64_t rows = p.scaling[kA].block_rows, k = p.scaling[kA].block_k;
+  if (loop.scales == Scales::kNone) return true;
   if (loop.group == 1) return k == 1 && (rows % 32 == 0 || rows >= p.m);
   if (loop.lanes_differ() && rows > 1) return false;
   return k >= p.k || (k >= loop.group && std::has_single_bit<uint64_t>(k));
@@ -32,6 +35,8 @@ bool FitsBlocks(const ScaledLoop& loop, const Problem& p) {
 bool FitsTypes(const ScaledLoop& loop, const Problem& p) {
   const Scaling& scaling = p.scaling[kA];
   const Matrix &scales = scaling.scales.matrix, &zeros = scaling.zeros.matrix;
+  if (!scales.present || loop.scales == Scales::kNone)
+    return !scales.present && loop.scales == Scales::kNone && loop.codes == p.a.dtype;
   return loop.codes == Signed(p.a.dtype) && (!zeros.present || (loop.zeros && zeros.dtype == p.a.dtype)) &&
          (scales.dtype == loop.scales_type(scaling.type) || (loop.scales_sums() && scales.dtype == scaling.type));
 }
@@ -77,6 +82,9 @@ StagedOperand StagedCodes(const Problem& problem, const Plan& plan) {
   Plan of_bytes = plan;
   (MnMajor(problem.a) ? of_bytes.tile_rows : of_bytes.stage_k) /= 8 / BitsOf(problem.a.dtype);
   StagedOperand codes = Staged(CodesAsBytes(problem), of_bytes, kA, of_bytes.tile_rows);
+  // A slice may start at any unit, and a unit of K-major nibbles is shorter than one of bytes.
+  const bool on_grid = codes.mn_major || problem.k % (int64_t{plan.stage_k} * plan.slices) == 0;
+  if (!on_grid || StreamsCodes(plan.kernel)) codes.segmented = false;
   codes.format.dtype = problem.a.dtype;
   return codes;
 }
@@ -89,7 +97,9 @@ StagedTable StagedTableOf(const Problem& problem, const Plan& plan, const Matrix
   table.dtype = matrix.dtype;
   const bool mn_major = MnMajor(matrix);
   const int rows = EntriesOf(plan.tile_rows, plan.tile_rows, scaling.block_rows, table.row_stride);
-  const int groups = EntriesOf(plan.stage_k, kUnit, scaling.block_k, table.k_stride);
+  const int64_t depth =
+      StreamsCodes(plan.kernel) ? CeilDiv(CeilDiv(problem.k, kUnit), plan.slices) * kUnit : plan.stage_k;
+  const int groups = EntriesOf(depth, kUnit, scaling.block_k, table.k_stride);
   table.lines = mn_major ? groups : rows;
   table.line_bits = (mn_major ? rows : groups) * bits;
   table.stride = mn_major ? table.k_stride : table.row_stride;
@@ -99,14 +109,16 @@ StagedTable StagedTableOf(const Problem& problem, const Plan& plan, const Matrix
   table.pitch = (chunks | 1) * kChunkBits + table.stride % kChunkBits;
   table.row_pitch = table.row_stride == 0 ? 0 : mn_major ? bits : table.pitch;
   table.k_pitch = table.k_stride == 0 ? 0 : mn_major ? table.pitch : bits;
-  table.bytes = CeilDiv(table.lines * table.pitch, kChunkBits) * 16;
+  table.bytes = static_cast<int>(std::min(CeilDiv(int64_t{table.lines} * table.pitch, kChunkBits) * 16, kTooMany));
   // A lane takes two chunks at a time. With two lines or more at once, it moves on by whole bytes.
   table.log2_lanes = std::min<int>(std::bit_width<uint32_t>((chunks - 1) / 2), 4);
   return table;
 }
 
-int ScaledLoopIndex(const Problem& p, const Plan& plan, const StagedOperand& b) {
+int ScaledLoopIndex(const Problem& p, const Plan& plan, const StagedOperand& a, const StagedOperand& b) {
   if (b.format.reading != Reading::kKMajorMatrices) return -1;
+  const bool boxes = b.swizzled && (a.swizzled || (a.mn_major && a.copy == Copy::kTmaTensor));
+  if (StreamsCodes(plan.kernel) && (!boxes || p.k % kUnit != 0)) return -1;
   const auto found = std::ranges::find_if(kScaledLoops, [&](const ScaledLoop& loop) {
     return loop.in(TileOf(p, plan)) && loop.mn_major() == MnMajor(p.a) && FitsTypes(loop, p) && FitsBlocks(loop, p) &&
            (loop.invariant() || !p.options.batch_invariant);

@@ -37,10 +37,10 @@ Problem CodesAsBytes(Problem problem);
 
 StagedOperand StagedCodes(const Problem& problem, const Plan& plan);
 
-// The offset is left at 0.
+// For one stage or, in a kernel that streams its codes, for a whole slice. The offset is left at 0.
 StagedTable StagedTableOf(const Problem& problem, const Plan& plan, const Matrix& table);
 
-// In kScaledLoops, or -1.
-int ScaledLoopIndex(const Problem& problem, const Plan& plan, const StagedOperand& b);
+// In kScaledLoops, or -1. That stands for the general loop, which only scaled_mma has.
+int ScaledLoopIndex(const Problem& problem, const Plan& plan, const StagedOperand& a, const StagedOperand& b);
 
 }  // namespace splitk

@@ -38,7 +38,7 @@ std::optional<Problem> Joined(std::span<const Problem> parts) {
 }
 
 bool ReadsStack(const Problem& joined, const Plan& plan, const Geometry& geometry) {
-  const bool kernel = plan.kernel == Kernel::kWgmma || plan.kernel == Kernel::kScaledMma;
+  const bool kernel = plan.kernel == Kernel::kWgmma || ReadsCodes(plan.kernel);
   return kernel && plan.swap && !plan.multicast && geometry.a.copy == Copy::kTmaTensor &&
          joined.stack_unit % plan.tile_rows == 0;
 }

@@ -13,6 +13,8 @@ namespace splitk {
 inline Math MathOf(const Problem& problem, Kernel kernel) {
   const Math math = FindTypePair(problem.type(kA), problem.type(kB))->math;
   if (kernel == Kernel::kFusedMma && (math == Math::kF16 || math == Math::kBF16)) return Math::kTf32;
+  if (ReadsCodes(kernel) && math == Math::kByteF16) return Math::kF16;
+  if (ReadsCodes(kernel) && math == Math::kByteBF16) return Math::kBF16;
   if (math != Math::kTf32) return math;
   if (problem.highest) return Math::kTf32x3;
   return kernel == Kernel::kWgmma && problem.a.dtype == DType::kBF16 ? Math::kSplitBF16 : math;
@@ -26,6 +28,7 @@ constexpr int kFragmentCols = 8;
 constexpr int kLoadWarps = 4;
 constexpr int kLoadThreads = kLoadWarps * 32;
 constexpr int kMathWarps = 8;
+constexpr int kTmaMathWarps = 16;  // Those of the tma_mma kernel, unless it is ragged.
 constexpr int kLeastMulticastCols = 128;
 constexpr int kFmaTile = 4;
 constexpr int kGemvWarps = 4;
@@ -38,7 +41,8 @@ constexpr int WorkspaceRegisters(int accumulator_bytes) { return accumulator_byt
 // The fma kernel's threads along one side of its tile: a power of two, so that shuffles can add across the rest.
 constexpr int FmaThreads(int extent) { return extent <= kFmaTile ? 1 : 2 * FmaThreads(CeilDiv(extent, 2)); }
 
-// What one warpgroup (wgmma), one team (staged wgmma) or one warp (mma) holds. A block arranges them at run time.
+// What one warpgroup (wgmma), one team (staged wgmma) or one warp (mma, scaled) holds. A block arranges them at run
+// time.
 struct Tile {
   Kernel kernel;
   Math math;
@@ -48,7 +52,8 @@ struct Tile {
   bool operator==(const Tile&) const = default;
 
   constexpr int accumulator_registers() const {
-    return (OnMmaSync(kernel) ? rows * cols / 32 : cols / 2) * (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
+    return (TiledByWarp(kernel) ? rows * cols / 32 : cols / 2) *
+           (math == Math::kF64 || math == Math::kSplitBF16 ? 2 : 1);
   }
 
   constexpr bool widens() const { return math == Math::kByteF16 || math == Math::kByteBF16; }
@@ -73,7 +78,7 @@ struct Tile {
 
   // Whether the sum of the finished runs fits in registers too. If not it waits in local memory.
   constexpr bool total_in_registers() const {
-    if (kernel == Kernel::kScaledMma) return false;
+    if (ReadsCodes(kernel)) return false;
     if (kernel == Kernel::kFusedMma || (kernel == Kernel::kMma && math == Math::kTf32x3))
       return accumulator_registers() <= 16;
     return accumulator_registers() <= (kernel != Kernel::kWgmma || rewrites_b() ? 32 : widens() ? 16 : 64);
@@ -84,7 +89,7 @@ struct Tile {
   constexpr int step_k() const {
     if (kernel == Kernel::kWgmma) return math == Math::kTf32 && cols > 32 ? 32 : 64;
     if (kernel == Kernel::kStagedWgmma) return math == Math::kTf32 || math == Math::kTf32x3 ? 32 : 64;
-    if (kernel == Kernel::kScaledMma) return cols > 32 ? 32 : 64;
+    if (ReadsCodes(kernel)) return kernel == Kernel::kScaledMma && cols > 32 ? 32 : 64;
     const int fragments = rows * cols / (kFragmentRows * kFragmentCols);
     if (math == Math::kTf32 || math == Math::kTf32x3 || math == Math::kF64) return fragments <= 2 ? 32 : 16;
     return fragments <= 4 ? 64 : fragments <= 8 ? 32 : 16;
@@ -96,7 +101,7 @@ struct Tile {
     if (kernel == Kernel::kFma) return math == Math::kF64 ? 128 : 80;
     const int sums = accumulator_registers();
     if (kernel == Kernel::kFusedMma) return sums <= 16 || (sums <= 32 && math == Math::kTf32) ? 128 : 168;
-    if (kernel == Kernel::kScaledMma) return sums <= 16 ? 80 : sums <= 32 ? 144 : 168;
+    if (ReadsCodes(kernel)) return sums <= 16 ? 80 : sums <= 32 ? 144 : 168;
     if (kernel == Kernel::kStagedWgmma) return sums > 32 || math == Math::kTf32x3 ? 168 : 144;
     if (math == Math::kSplitBF16) return sums <= 16 ? 80 : sums <= 32 ? 128 : 144;
     if (rewrites_b()) return sums <= 4 ? 128 : 144;
@@ -121,11 +126,16 @@ struct Tile {
 #define SPLITK_RAGGED(math, rows, cols) {Kernel::kMma, math, rows, cols, true}
 #define SPLITK_RAGGED_HALVES(math) \
   SPLITK_RAGGED(math, 32, 8), SPLITK_RAGGED(math, 32, 16), SPLITK_RAGGED(math, 64, 32)
+#define SPLITK_RAGGED_WGMMA(math) \
+  {Kernel::kWgmma, math, 64, 16, true}, {Kernel::kWgmma, math, 64, 32, true}, {Kernel::kWgmma, math, 64, 64, true}
 #define SPLITK_RAGGED_WIDE(math) SPLITK_RAGGED(math, 16, 16), SPLITK_RAGGED(math, 32, 32)
 #define SPLITK_RAGGED_SCALED(math, cols) {Kernel::kScaledMma, math, 32, cols, true}
 #define SPLITK_SCALED(math, cols) {Kernel::kScaledMma, math, 32, cols}
+#define SPLITK_SCALED_WGMMA(math, cols) {Kernel::kScaledWgmma, math, 32, cols}
+#define SPLITK_TMA(math, cols, ragged) {Kernel::kTmaMma, math, 32, cols, ragged}
 #define SPLITK_SCALED_TILES(math) \
-  SPLITK_SCALED(math, 8), SPLITK_SCALED(math, 16), SPLITK_SCALED(math, 32), SPLITK_SCALED(math, 64)
+  SPLITK_SCALED(math, 8), SPLITK_SCALED(math, 16), SPLITK_SCALED(math, 32), SPLITK_SCALED(math, 64), \
+  SPLITK_TMA(math, 8, false), SPLITK_TMA(math, 16, false), SPLITK_SCALED_WGMMA(math, 32), SPLITK_SCALED_WGMMA(math, 64)
 
 constexpr Tile kTiles[] = {
     SPLITK_WGMMA_TILES(Math::kF16), SPLITK_WGMMA(Math::kF16, 128), SPLITK_WGMMA(Math::kF16, 256),
@@ -155,7 +165,9 @@ constexpr Tile kTiles[] = {
     SPLITK_RAGGED_HALVES(Math::kF16), SPLITK_RAGGED_HALVES(Math::kBF16),
     SPLITK_RAGGED_WIDE(Math::kTf32), SPLITK_RAGGED(Math::kTf32, 48, 40),
     SPLITK_RAGGED_WIDE(Math::kTf32x3), SPLITK_RAGGED_WIDE(Math::kF64),
-    SPLITK_RAGGED_SCALED(Math::kF16, 16), SPLITK_RAGGED_SCALED(Math::kBF16, 8), SPLITK_RAGGED_SCALED(Math::kBF16, 16),
+    SPLITK_RAGGED_WGMMA(Math::kF16), SPLITK_RAGGED_WGMMA(Math::kBF16),
+    SPLITK_RAGGED_SCALED(Math::kF16, 16), SPLITK_RAGGED_SCALED(Math::kBF16, 16),
+    SPLITK_TMA(Math::kF16, 16, true), SPLITK_TMA(Math::kBF16, 8, true), SPLITK_TMA(Math::kBF16, 16, true),
 };
 // clang-format on
 
@@ -170,9 +182,12 @@ constexpr Tile kTiles[] = {
 #undef SPLITK_FUSED_TILES
 #undef SPLITK_RAGGED
 #undef SPLITK_RAGGED_HALVES
+#undef SPLITK_RAGGED_WGMMA
 #undef SPLITK_RAGGED_WIDE
 #undef SPLITK_RAGGED_SCALED
 #undef SPLITK_SCALED
+#undef SPLITK_SCALED_WGMMA
+#undef SPLITK_TMA
 #undef SPLITK_SCALED_TILES
 
 constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);

@@ -2,6 +2,7 @@
 #include "ffi/planner/candidates.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <tuple>
@@ -53,24 +54,20 @@ class Lister {
   }
 
   void ListTiles() {
-    if (KernelOf(p_) != Kernel::kMma || p_.ragged.present()) {
-      for (const Tile& tile : kTiles) {
-        if (tile.kernel == KernelOf(p_) && tile.math == MathOf(p_, tile.kernel) && tile.ragged == p_.ragged.present()) {
-          ListMma(tile);
-        }
-      }
-      return;
-    }
-    if (SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
-    const bool wgmma =
-        device_.hopper && Mappable(p_, kA) && Mappable(p_, kB) && WgmmaTakes(p_.a.dtype, p_.b.dtype, MnMajor(p_.b));
+    const bool plain = KernelOf(p_) == Kernel::kMma, boxes = device_.hopper && Mappable(p_, kA) && Mappable(p_, kB);
+    if (plain && SizeOf(p_.b.dtype) == 1 && SizeOf(p_.a.dtype) != 1) return;
+    const bool wgmma = plain && boxes && p_.ragged.cut != Cut::kK && WgmmaTakes(p_.a.dtype, p_.b.dtype, MnMajor(p_.b));
+    const bool streams = boxes && !p_.has_loads() && BitsOf(p_.a.dtype) <= 8 && !MnMajor(p_.b) && p_.k % kUnit == 0;
     for (const Tile& tile : kTiles) {
-      if (tile.math != MathOf(p_, tile.kernel) || tile.ragged) continue;
-      if (p_.stack_unit && tile.kernel != Kernel::kWgmma) continue;
-      if (tile.kernel == Kernel::kMma) ListMma(tile);
+      if (tile.math != MathOf(p_, tile.kernel) || tile.ragged != p_.ragged.present()) continue;
       if (tile.kernel == Kernel::kWgmma && wgmma) ListWgmma(tile);
-      if (tile.kernel == Kernel::kStagedWgmma && device_.hopper) ListStagedWgmma(tile);
+      if (tile.kernel == Kernel::kTmaMma && streams) ListTmaMma(tile);
+      if (tile.kernel == Kernel::kScaledWgmma && streams) ListScaledWgmma(tile);
+      if (plain && p_.stack_unit) continue;
+      if (tile.kernel == KernelOf(p_)) ListMma(tile);
+      if (tile.kernel == Kernel::kStagedWgmma && plain && device_.hopper) ListStagedWgmma(tile);
     }
+    if (!plain || p_.ragged.present()) return;
     // These two add in an order of their own.
     if (options_.batch_invariant || p_.a.dtype != p_.b.dtype || SizeOf(p_.a.dtype) == 1) return;
     if (!base_.swap) ListFma();
@@ -96,15 +93,22 @@ class Lister {
 
   // Many small tiles would read the operands too many times.
   bool Rereads(const Plan& plan) const {
+    if (p_.ragged.cut == Cut::kN) return false;
     const auto times = [](int64_t extent, int tile) {
       return static_cast<double>(std::min<int64_t>(extent, 128)) / tile;
     };
     return times(p_.n, plan.tile_cols) * p_.m + times(p_.m, plan.tile_rows) * p_.n > 4.5 * (p_.m + p_.n);
   }
 
+  // Columns cost wgmma little, so its tile holds a popular group whole if any does.
+  int RaggedWgmmaColumns() const {
+    const int64_t popular = std::min(p_.n, kPopularShares * EvenGroups(p_).n);
+    return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(popular, 16, 64)));
+  }
+
   void ListWgmma(const Tile& tile) {
     if (tile.math == Math::kSplitBF16 && options_.batch_invariant) return;  // No other tile rounds as it does.
-    if (tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
+    if (tile.ragged ? tile.cols != RaggedWgmmaColumns() : tile.cols > kFragmentCols && tile.cols / 2 >= p_.n) return;
     for (int warpgroups = 1; warpgroups <= (p_.m > tile.rows ? 2 : 1); ++warpgroups) {
       Plan plan = Tiled(Kernel::kWgmma, tile.rows, tile.cols, warpgroups, 1);
       const bool too_few_threads = tile.math == Math::kTf32 && tile.cols > 64 * warpgroups;  // To rewrite B.
@@ -136,7 +140,7 @@ class Lister {
         if (!Snug(p_.m, tile.rows, warps_m) || !SuitsColumns(tile.cols, warps_n)) continue;
         Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, warps_m, warps_n);
         plan.k_warps = options_.batch_invariant ? 1 : kMathWarps / (warps_m * warps_n);
-        if (p_.ragged.cut != Cut::kN && Rereads(plan)) continue;
+        if (Rereads(plan)) continue;
         const size_t listed = plans_.size();
         ListSplits(plan);
         // A stage holds a turn of every warp. With large tables of scales that may not fit, and ragged tiles are too
@@ -148,6 +152,35 @@ class Lister {
           ListSplits(plan);
         }
       }
+    }
+  }
+
+  // Half of the warps leave room for a second block.
+  void ListTmaMma(const Tile& tile) {
+    for (int warps_m = 1; warps_m * tile.rows <= kMaxBox; ++warps_m) {
+      for (int warps_n = 1; warps_n <= (tile.cols > kFragmentCols ? 2 : 1); ++warps_n) {
+        if (!Snug(p_.m, tile.rows, warps_m) || !SuitsColumns(tile.cols, warps_n)) continue;
+        Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, warps_m, warps_n);
+        if (!tile.ragged && (p_.n > plan.tile_cols || tile.cols / 2 >= std::max<int64_t>(p_.n, kFragmentCols)))
+          continue;
+        int before = 0;
+        for (int most = kMathWarps; most <= (tile.ragged ? kMathWarps : kTmaMathWarps); most *= 2) {
+          plan.k_warps = std::bit_floor<unsigned>(most / (warps_m * warps_n));
+          if (options_.batch_invariant) plan.k_warps = std::min(plan.k_warps, 1);
+          if (std::exchange(before, plan.k_warps) != plan.k_warps) ListSplits(plan);
+        }
+      }
+    }
+  }
+
+  // The second warpgroup lies along M, N or K.
+  void ListScaledWgmma(const Tile& tile) {
+    for (const auto [along_m, along_n, along_k] : {std::array{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2}}) {
+      if (!Snug(p_.m, 4 * tile.rows, along_m) || !Snug(p_.n, tile.cols, along_n)) continue;
+      if (along_k > 1 && options_.batch_invariant) continue;
+      Plan plan = Tiled(tile.kernel, tile.rows, tile.cols, 4 * along_m, along_n);
+      plan.k_warps = along_k;
+      if (!Rereads(plan)) ListSplits(plan);
     }
   }
 
@@ -302,7 +335,8 @@ class Lister {
     const int64_t b_bytes = std::min<int64_t>(p_.n, plan.tile_cols) * SizeOf(p_.b.dtype);
     const int64_t slice_k = CeilDiv(units_, plan.slices) * kUnit;
     int depth = plan.kernel == Kernel::kFma ? kUnit : TileOf(p_, plan).step_k() * plan.k_warps;
-    if (plan.kernel == Kernel::kScaledMma) depth = std::max(depth, kLeastScaledStage);
+    if (ReadsCodes(plan.kernel)) depth = std::max(depth, kLeastScaledStage);
+    if (StreamsCodes(plan.kernel) && !MnMajor(p_.a)) depth = std::max(depth, kSwizzledLine * 8 / BitsOf(p_.a.dtype));
     const auto padded = [&](const Matrix& matrix, double bytes, double of_tile) {
       return MnMajor(matrix) || p_.has_loads() ? bytes : of_tile;
     };
@@ -319,6 +353,7 @@ class Lister {
              std::tie(plan.slices, plan.cluster, plan.workspace, plan.stage_k, plan.stages);
     };
     if (p_.stack_unit && !ReadsStack(p_, plan, geometry)) return false;
+    if (StreamsCodes(plan.kernel) && geometry.common_index < 0) return false;
     if (geometry.blocks > kMaxGrid || std::any_of(plans_.begin() + first_ring_, plans_.end(), same)) return false;
     plan.microseconds = Microseconds(p_, device_, plan, geometry);
     fastest_ = std::min(fastest_, plan.microseconds);

@@ -58,7 +58,7 @@ class Model {
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
     const double late = 1 + c_[kLastLap] * std::min<double>(plan_.stages, slice_k_ / plan_.stage_k);
     const double ends = g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] +
-                        (g_.parts.size() + p_.is_scaled()) * c_[kLatency] + loading.waiting +
+                        (g_.parts.size() + (plan_.kernel == Kernel::kScaledMma)) * c_[kLatency] + loading.waiting +
                         late * computing.Shared(1) + Finish();
     double time =
         c_[kLaunch] + blocks_ * c_[kBlockLaunch] + MainLoop(blocks_ - full_waves * capacity, loading, computing) + ends;
@@ -154,6 +154,7 @@ class Model {
     };
     for (const Part& part : g_.parts) add(part.layout, part.tile, part.role == kA ? 1 : loads_b_);
     if (g_.parts.empty()) add(g_.a, rows_, 1), add(g_.b, cols_, loads_b_);
+    if (StreamsCodes(plan_.kernel)) return time;
     for (const StagedTable& table : g_.tables) {
       time.waiting += c_[kCpAsync] * CeilDiv(table.lines << table.log2_lanes, 32) / kCyclesPerMicrosecond;
     }

@@ -94,11 +94,19 @@ Step Mma(const Tile& tile, const Plan& plan, const Geometry& g) {
 }
 
 // The mma kernel's count, with the codes' own in place of A's.
-Step ScaledMma(const Problem& problem, const Tile& tile, const Plan& plan, const Geometry& g) {
+Step Scaled(const Problem& problem, const Tile& tile, const Plan& plan, const Geometry& g) {
   const double warps = g.threads / 32 - kLoadWarps, sixteens = tile.step_k() / 16.0;
   const double each = CeilDiv(static_cast<int>(warps), 4) * sixteens;
   const double b_count = tile.cols / 16.0, fragments = tile.rows * tile.cols / 128.0;
   const Step a = WideningOf(problem, plan, g);
+  if (tile.kernel == Kernel::kScaledWgmma) {
+    const double issued = 2 * each;
+    return {.depth = 1.0 * tile.step_k() * plan.k_warps,
+            .wavefronts = warps * sixteens * a.wavefronts + issued * tile.cols / 4,
+            .instructions = each * a.instructions + 2 * issued,
+            .tensor_cycles = issued * tile.cols / 2,
+            .turns = 1};
+  }
   const Reads b = ReadsOf(g.b, tile.math);
   return {.depth = 1.0 * tile.step_k() * plan.k_warps,
           .wavefronts = warps * sixteens * (a.wavefronts + b_count * b.wavefronts),
@@ -124,8 +132,8 @@ Step StepOf(const Problem& problem, const Plan& plan, const Geometry& geometry) 
   const Tile tile = TileOf(problem, plan);
   if (plan.kernel == Kernel::kWgmma) return Wgmma(tile, plan, geometry);
   if (plan.kernel == Kernel::kStagedWgmma) return StagedWgmma(tile, plan, geometry);
-  if (plan.kernel == Kernel::kScaledMma) return ScaledMma(problem, tile, plan, geometry);
-  return OnMmaSync(plan.kernel) ? Mma(tile, plan, geometry) : Fma(plan, geometry);
+  if (ReadsCodes(plan.kernel)) return Scaled(problem, tile, plan, geometry);
+  return TiledByWarp(plan.kernel) ? Mma(tile, plan, geometry) : Fma(plan, geometry);
 }
 
 }  // namespace splitk

@@ -14,9 +14,9 @@ constexpr int kPerTurn = 18, kPerStage = 38;
 double PerRegister(const ScaledLoop& loop) {
   const bool by_nibble = loop.mn_major() || loop.permuted();
   if (loop.codes == DType::kE2M1) return by_nibble ? 4.75 : 6;
-  const double scaling = loop.through_f32() ? 5 : loop.scales_sums() ? 0 : 1;
+  const double scaling = loop.through_f32() ? 5 : loop.scales_sums() || loop.scales == Scales::kNone ? 0 : 1;
   if (loop.codes == DType::kI4) return scaling + (by_nibble ? 2.25 : 3);
-  return scaling + (loop.codes == DType::kE4M3 ? 2 : loop.through_f32() ? 3 : 5);
+  return scaling + (!loop.through_f32() ? 5 : loop.codes == DType::kE4M3 ? 2 : 3);
 }
 
 }  // namespace
@@ -35,7 +35,8 @@ Step WideningOf(const Problem& problem, const Plan& plan, const Geometry& g) {
 
   const ScaledLoop& loop = kScaledLoops[g.common_index];
   const double turns = 16.0 / loop.depth(), readings = 16.0 / loop.depth_of_entries();
-  const double own_loads = loop.permuted() ? 1 : loads, tables = readings * (1 + loop.zeros);
+  const double own_loads = loop.permuted() ? loads / 2 : loads;
+  const double tables = loop.scales == Scales::kNone ? 0 : readings * (1 + loop.zeros);
   // A table takes a load for each strip, or else one that meets others in its bank, and then shuffles.
   const double per_table = loop.lanes_differ() || loop.group == 1 ? 24 : 12;
   const double per_column = (loop.scales_sums() ? readings : 0) + (loop.permuted() ? 0.25 : 0);

@@ -16,7 +16,7 @@ from jax_splitk._rewrite import foreign
 from jax_splitk._rewrite.late_rules import LATE_RULES
 from jax_splitk._rewrite.substitute import Move, is_unreduced
 from jax_splitk._rules.ordered_sum import as_products, ordered_sum_p
-from jax_splitk._rules.planning import Plan, is_offloaded, makers_in, plan_equation
+from jax_splitk._rules.planning import Plan, describe_device, is_offloaded, makers_in, plan_equation
 from jax_splitk._rules.primitive import product_p
 
 _UNORDERED = frozenset(
@@ -80,15 +80,17 @@ def move(eqn: JaxprEqn) -> Move:
 
 def plan(eqn: JaxprEqn, device: jax.Device | str | None) -> Plan:
     """That of the sum's first product, which reads the most."""
-    jaxpr = _expansion(eqn)
-    first = next(inner for inner in jaxpr.eqns if inner.primitive is product_p)
     try:
+        jaxpr = _expansion(eqn, on_gpu=describe_device(device)[0] == "cuda")
+        first = next(inner for inner in jaxpr.eqns if inner.primitive is product_p)
+        if first.params["product"].kind == "reduce":
+            return Plan(kernel="reduce", reason="its order depends on its length alone")
         return plan_equation(first, makers_in(jaxpr), device)
     except ValueError as refusal:  # The device has no back end.
         return unpromised(str(refusal))
 
 
-def _expansion(eqn: JaxprEqn) -> Any:
+def _expansion(eqn: JaxprEqn, *, on_gpu: bool = False) -> Any:
     (x,) = avals_of(*eqn.invars)
     with eqn.ctx.manager, allowing_64_bits(x.dtype):
-        return jax.make_jaxpr(lambda x: as_products(x, eqn.params["axes"]))(x).jaxpr
+        return jax.make_jaxpr(lambda x: as_products(x, eqn.params["axes"], on_gpu=on_gpu))(x).jaxpr

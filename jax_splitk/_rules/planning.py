@@ -26,8 +26,9 @@ class Plan:
     """How one product runs on one device. The values may change between releases.
 
     Attributes:
-        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fused_mma"`, `"scaled_mma"`, `"fma"`,
-            `"gemv"` or `"cpu"`, or for a factorisation `"tsqr"` or `"jacobi"`. `"xla"` means fallback.
+        kernel: The kernel family: `"wgmma"`, `"staged_wgmma"`, `"mma"`, `"fused_mma"`, `"scaled_mma"`,
+            `"tma_mma"`, `"scaled_wgmma"`, `"fma"`, `"gemv"` or `"cpu"`, for a factorisation `"tsqr"` or `"jacobi"`, or
+            for an invariant sum `"reduce"`. `"xla"` means fallback.
         tile: One block's share of the output, as (M, N). `None` for XLA.
         slices: How many parts K is cut into.
         reduction: Where the parts are added, `"cluster"` or `"workspace"`. `"auto"` for XLA.

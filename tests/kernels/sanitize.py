@@ -49,6 +49,7 @@ PROBLEMS = [
 SCALED = [
     (U4, (259, 2080), (1, 128), BF16, U4, "NNN"),
     (I4, (480, 1001), (1, 32), F32, None, "TNN"),
+    (U4, (288, 1088), (1, 64), BF16, U4, "TNT"),
     (E2M1, (37, 1056), (1, 32), E8M0, None, "NTT"),
     (E4M3, (272, 1040), (128, 128), F32, None, "TTT"),
     (I8, (48, 701), (16, 1), F16, F32, "TTN"),
@@ -96,7 +97,7 @@ def ragged_products(back_end, rng):
         options = {"dtype": (BF16, F32)[i % 2], "held": 2, "offset": offset, "poison": False}
         yield drawn(back_end, rng, M, sizes, 700, widths=(40 - i // 3, 264), layout=LAYOUTS[i % 4], **options)
         yield drawn(back_end, rng, K, sizes, 700, widths=(64 - i // 3, 24), layout=LAYOUTS[(i + 2) % 4], **options)
-    x, w = integers(rng, (9, 288), BF16), draw_codes(rng, (3, 37, 288), E2M1, (1, 32), BF16, scales=E8M0)
+    x, w = integers(rng, (9, 320), BF16), draw_codes(rng, (3, 37, 320), E2M1, (1, 32), BF16, scales=E8M0)
     yield RaggedScaledProduct(back_end, x, w, sizes=[-1, 4, MOST], poison=False)
     yield RaggedProduct(back_end, integers(rng, (37, 1001), F32), None, "TN", sizes=[7, MOST], cut=K, poison=False)
 
@@ -118,6 +119,8 @@ def run_everything(tool):
         "mma",
         "fused_mma",
         "scaled_mma",
+        "tma_mma",
+        "scaled_wgmma",
         "fma",
         "gemv",
     }

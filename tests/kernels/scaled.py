@@ -30,6 +30,8 @@ CODES = (I4, U4, "int8", U8, E2M1, "float8_e4m3fn", "float8_e5m2")
 # Each takes a second or two to compile. That of 16 columns has a loop for every format.
 EMULATED_TILES = {"emulator": "bf16-32-(8|16|64)|f16-32-16", "emulator_sm80": "bf16-32-16"}
 MATHS = {BF16: "bf16", F16: "f16"}
+KERNELS = ("scaled_mma", "tma_mma", "scaled_wgmma")
+WIDTH_BITS = {"scaled_wgmma": 1, "tma_mma": 2}  # Among a loop's widths.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Loop:
         return "-".join([self.codes, self.scales, str(self.group), self.order, *self.traits])
 
 
-LOOPS = [*map(Loop.named, _planner.scaled_loops()), None]  # The last is the general one.
+EVERY_LOOP = [*map(Loop.named, _planner.scaled_loops()), None]  # The last is the general one.
+PLAIN_LOOPS = [loop for loop in EVERY_LOOP if loop and loop.scales == "none"]
+LOOPS = [loop for loop in EVERY_LOOP if loop not in PLAIN_LOOPS]
 
 
 @dataclasses.dataclass
@@ -148,23 +152,28 @@ class ScaledProduct(Product):
         return [plan for plan in plans if re.fullmatch(self.emulated_tiles, f"{math}-32-{plan.warp_cols}")]
 
     def loop(self, plan):
-        assert plan.kernel == "scaled_mma"
-        return LOOPS[self.geometry(plan).loop]
+        assert plan.kernel in KERNELS
+        return EVERY_LOOP[self.geometry(plan).loop]
 
 
-def has_loop(loop, dtype, cols):
-    """Whether the tile of this type and width has the loop."""
-    return loop is None or (loop.widths & cols != 0 and (loop.scales, dtype) != (E8M0, F16))
+def has_loop(loop, dtype, kernel, cols):
+    """Whether the kernel's tile of this type and width has the loop."""
+    if loop is None:
+        return kernel == "scaled_mma"
+    return loop.widths & WIDTH_BITS.get(kernel, cols) != 0 and (loop.scales, dtype) != (E8M0, F16)
 
 
 def codes_for_loop(rng, loop, shape, dtype, variant):
     """Variant 0 is signed and has K-major tables. 1 is unsigned, and has MN-major tables."""
     loop = loop or Loop(I4, E4M3, 48, 0, "NT"[variant], ("zeros",) * variant)
     codes = f"u{loop.codes}" if variant == 1 and loop.codes in (I4, I8) else loop.codes
-    # Without zero points, a permuted loop that has them is passed over.
-    zeros = codes if "zeros" in loop.traits and (variant == 1 or "permuted" in loop.traits) else None
+    # Without zero points, a loop that has them is passed over if it has a twin without.
+    twin = "permuted" in loop.traits or (loop.scales, loop.group) == ("own", 64)
+    zeros = codes if "zeros" in loop.traits and (variant == 1 or twin) else None
     # So is one that scales sums of 32, with the operand's own type of scales.
-    own = loop.scales == "own" or ("sums" in loop.traits and variant == 0 and loop.widths & 8)
+    own = loop.scales == "own" or (
+        "sums" in loop.traits and variant == 0 and (loop.widths & 8 or "permuted" in loop.traits)
+    )
     rows = 128 if codes == E4M3 else 32 << variant if loop.group == 1 else 1
     block = (rows, loop.group * (2 if loop.group == 64 and variant == 0 else 1))
     orders = loop.order + "NT"[variant] * 2

@@ -37,7 +37,7 @@ everywhere = pytest.mark.parametrize("back_end", ["cpu", EMULATOR, GPU])
 on_gpus = pytest.mark.parametrize("back_end", [*EMULATORS, GPU])
 MOST = np.iinfo(np.int32).max
 TYPES = {"f16": F16, "bf16": BF16, "tf32": F32, "tf32x3": F32, "f64": F64}
-EMULATED_TILES = emulator.TILES or "bf16-32-8|(tf32|tf32x3)-16-16"
+EMULATED_TILES = emulator.TILES or "bf16-32-(8|16)|(tf32|tf32x3)-16-16"
 
 
 def ones(*shape):
@@ -234,6 +234,7 @@ def ragged_tiles(back_ends):
         for back_end in back_ends
         for tile in _planner.tiles(ragged=True)
         if is_tested(*back_end.values, *tile[1:])
+        and (back_end == GPU or tile[0] != "wgmma")
         and (emulator.TILES or back_end != EMULATOR_SM80 or tile[:2] == ("mma", "bf16"))
     ]
 
@@ -241,22 +242,27 @@ def ragged_tiles(back_ends):
 @pytest.mark.parametrize(("back_end", "kernel", "math", "rows", "cols"), ragged_tiles([*EMULATORS, GPU]))
 def test_tile(back_end, kernel, math, rows, cols):
     """Aligned and not, with groups that start anywhere. What no group has is NaN."""
-    rng, seen = np.random.default_rng(0), set()
+    if kernel in ("wgmma", "tma_mma") and not device_of(back_end).hopper:
+        pytest.skip("needs Hopper")
+    rng, seen, tile = np.random.default_rng(0), set(), (kernel, rows, cols)
 
     def check_tile(product):
-        plans = [plan for plan in product.candidates() if (plan.warp_rows, plan.warp_cols) == (rows, cols)]
+        plans = [plan for plan in product.candidates() if (plan.kernel, plan.warp_rows, plan.warp_cols) == tile]
         for plan in one_of_each(sorted(plans, key=lambda plan: product.geometry(plan).blocks * plan.slices)):
             product.check(plan)
             seen.add((product.cut, reduction_of(plan)))
 
     for i, layout in enumerate(LAYOUTS):
         odd, sizes = i % 2, [1, 0, cols + 2]
-        if kernel == "scaled_mma":
+        if kernel in ("scaled_mma", "tma_mma"):
             w = draw_codes(rng, (3, 64, 256), I4, (1, 32), TYPES[math], orders=3 * layout[0])
             x = integers(rng, (cols + 5, 256), TYPES[math])
             check_tile(RaggedScaledProduct(back_end, x, w, x_order=layout[1], sizes=sizes))
             continue
         options = {"dtype": TYPES[math], "layout": layout, "highest": math == "tf32x3"}
+        if kernel == "wgmma":  # Its width follows the size of an even group.
+            check_tile(drawn(back_end, rng, M, [*sizes, 0, 0, 0, 3, 0], cols * 2, widths=(rows + 8, 256), **options))
+            continue
         check_tile(drawn(back_end, rng, M, sizes, cols + 8, widths=(rows + 8 - 3 * odd, 256 + odd), **options))
         for less in (0, 3)[: 1 + (layout == "TN")]:
             check_tile(

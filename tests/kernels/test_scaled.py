@@ -33,8 +33,11 @@ from scaled import (
     CODES,
     E2M1,
     E8M0,
+    EVERY_LOOP,
     I4,
+    KERNELS,
     LOOPS,
+    PLAIN_LOOPS,
     U4,
     U8,
     Codes,
@@ -57,9 +60,10 @@ def ones(shape, dtype=BF16):
     return np.ones(shape, np.float32).astype(dtype_of(dtype))
 
 
-def plans_with(product, loop):
+def plans_with(product, loop, kernel="scaled_mma"):
     """The fewest blocks that run the loop, for each tile that has it."""
-    plans = sorted((p for p in product.candidates() if product.loop(p) == loop), key=lambda p: (p.slices, -p.tile_rows))
+    plans = [plan for plan in product.candidates() if plan.kernel == kernel and product.loop(plan) == loop]
+    plans.sort(key=lambda plan: (plan.slices, -plan.tile_rows))
     assert plans
     return one_of_each(plans, lambda plan: plan.warp_cols)
 
@@ -72,6 +76,45 @@ def test_a_slice_may_start_inside_a_group(back_end, slices):
     for plan in one_of_each(product.candidates()):
         assert plan.slices == slices
         np.testing.assert_array_equal(product.run(plan), 1664)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("codes", [I4, I8])
+@pytest.mark.parametrize("stage_k", [128, 256])
+def test_a_slice_may_start_inside_a_stage(back_end, codes, stage_k):
+    rng = np.random.default_rng(0)
+    w = draw_codes(rng, (32, 768), codes, (1, 128), BF16)
+    product = ScaledProduct(back_end, integers(rng, (4, 768), BF16), w, slices=4)
+    for plan in one_of_each(product.candidates(), lambda plan: plan.kernel):
+        if plan.kernel == "scaled_mma" or stage_k == 256 or codes == I8:
+            plan.stage_k, plan.stages, plan.k_warps = stage_k, 2, 1
+            product.check(plan)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("loop", PLAIN_LOOPS, ids=str)
+@on_a_gpu
+def test_plain_8_bit_weights(back_end, loop, dtype):
+    """Each of x's rows picks one k. Then the sums of a batch take every way out of a block."""
+    if not device_of(back_end).hopper:
+        pytest.skip("needs Hopper")
+    rng, layout = np.random.default_rng(0), "N" + "TN"[loop.order == "T"]
+    x = np.eye(320, dtype=dtype_of(dtype))[[*range(0, 256, 23), 1, 63, 64, 319]]
+    product = Product(back_end, x, any_codes(rng, (320, 160), loop.codes), layout, batch_invariant=loop.invariant)
+    terms = {
+        "alpha": integers(rng, (160,), F32),
+        "c": integers(rng, (2, 5, 160), F32),
+        "batch_invariant": loop.invariant,
+    }
+    batched = Product(
+        back_end, integers(rng, (5, 1088), dtype), integers(rng, (2, 1088, 160), loop.codes), layout, **terms
+    )
+    for each, key in [(product, lambda plan: (plan.kernel, plan.warp_cols)), (batched, reduction_of)]:
+        plans = [plan for plan in each.candidates() if plan.kernel in KERNELS]
+        plans = [plan for plan in plans if EVERY_LOOP[each.geometry(plan).loop] == loop]
+        assert plans
+        for plan in one_of_each(plans, key):
+            each.check(plan)
 
 
 @everywhere
@@ -91,33 +134,40 @@ def test_each_code_in_each_position(back_end, codes, dtype, order):
     np.testing.assert_array_equal(result, values.astype(np.float32).T)
 
 
-@on_a_gpu
 @pytest.mark.parametrize(
-    ("loop", "dtype"),
-    [(loop, dtype) for loop in LOOPS for dtype in (BF16, F16) if not loop or (loop.scales, dtype) != (E8M0, F16)],
+    ("back_end", "kernel", "loop", "dtype"),
+    [
+        pytest.param(*back_end.values, kernel, loop, dtype, marks=back_end.marks)
+        for back_end, kernel in [*itertools.product([EMULATOR], KERNELS[:2]), *itertools.product([GPU], KERNELS)]
+        for loop, dtype in itertools.product(LOOPS, (BF16, F16))
+        if any(has_loop(loop, dtype, kernel, cols) for cols in (8, 16, 32, 64))
+    ],
     ids=str,
 )
-def test_each_loop_makes_each_element_exactly(back_end, loop, dtype):
+def test_each_loop_makes_each_element_exactly(back_end, kernel, loop, dtype):
     """Each of x's rows picks one k, so the result is the elements themselves, or unrounded where a sum is scaled.
 
-    The last 32 of K are left to the general loop.
+    scaled_mma leaves the last 32 of K to the general loop.
     """
-    rng = np.random.default_rng(0)
-    x = np.eye(288, dtype=dtype_of(dtype))[[*range(0, 256, 17), 1, 63, 64, 259, 287]]
+    if kernel != "scaled_mma" and not device_of(back_end).hopper:
+        pytest.skip("needs Hopper")
+    rng, k = np.random.default_rng(0), 288 if kernel == "scaled_mma" else 320
+    x = np.eye(k, dtype=dtype_of(dtype))[[*range(0, 256, 17), 1, 63, 64, 259, 287]]
     for variant in (0, 1):
-        w = codes_for_loop(rng, loop, (64, 288), dtype, variant)
+        w = codes_for_loop(rng, loop, (160 if kernel == "scaled_wgmma" else 64, k), dtype, variant)
         w.values = any_codes(rng, w.values.shape, w.values.dtype.name)
         w.zeros = None if w.zeros is None else any_codes(rng, w.zeros.shape, w.zeros.dtype.name)
         signs = 1 if w.scales.dtype.name == E8M0 else rng.choice([1, -1], w.scales.shape)
         w.scales = (signs * np.exp2(rng.uniform(-22, 5, w.scales.shape))).astype(np.float32).astype(w.scales.dtype)
         elements = w.compute().astype(np.float32)
         if loop and "sums" in loop.traits:
-            elements[:, :256] = dataclasses.replace(w, dtype=F32).compute()[:, :256]
+            elements[:, : k // 64 * 64] = dataclasses.replace(w, dtype=F32).compute()[:, : k // 64 * 64]
         product = ScaledProduct(back_end, x, w, batch_invariant=bool(loop and loop.invariant))
-        widths = {plan.warp_cols for plan in product.candidates() if has_loop(loop, dtype, plan.warp_cols)}
+        widths = {plan.warp_cols for plan in product.candidates() if plan.kernel == kernel}
+        widths = {cols for cols in widths if has_loop(loop, dtype, kernel, cols)}
         if not widths and back_end == "emulator":
             pytest.skip("JAX_SPLITK_EMULATOR_TILES has no tile with this loop")
-        plans = plans_with(product, loop)
+        plans = plans_with(product, loop, kernel)
         assert {plan.warp_cols for plan in plans} == widths
         for plan in plans:
             np.testing.assert_array_equal(product.run(plan), x.astype(np.float32) @ elements.T)
@@ -131,13 +181,30 @@ def test_laps_of_the_ring_by_each_way_of_copying(back_end, codes, order):
     n, k = (480, 608) if order == "T" else (45, 6176)
     w = draw_codes(rng, (n, k), codes, (1, 64), BF16, zeros=codes, orders=order * 3)
     product = ScaledProduct(back_end, integers(rng, (3, k), BF16), w, slices=1)
-    plan = max(product.candidates(), key=lambda plan: (plan.tile_rows, plan.stage_k))
+    plan = max(product.candidates(), key=lambda plan: (plan.kernel == "scaled_mma", plan.tile_rows, plan.stage_k))
     for plan.tma, plan.stage_k in [(False, 128), (True, 128), (True, 256)][: 3 if device_of(back_end).hopper else 1]:
         plan.stages, plan.k_warps = 2, min(plan.k_warps, 2)
         geometry = product.geometry(plan)
         assert product.loop(plan)
         assert geometry.copies[0] == ("tma_tensor" if plan.tma else "cp_async")
         assert geometry.swizzled[0] == (plan.tma and (order == "T" or codes == I8 or plan.stage_k == 256))
+        product.check(plan)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("order", "NT")
+@pytest.mark.parametrize("codes", [U4, I8])
+def test_laps_of_a_streamed_ring_by_each_arrangement_of_warps(back_end, codes, order):
+    """K is no whole number of stages, and the slice has two runs."""
+    if not device_of(back_end).hopper:
+        pytest.skip("needs Hopper")
+    rng, n, k = np.random.default_rng(0), 224 + 32 * (order == "T"), 4288
+    w = draw_codes(rng, (n, k), codes, (1, 64), BF16, zeros=codes, orders=order * 3)
+    product = ScaledProduct(back_end, integers(rng, (3, k), BF16), w, slices=1)
+    plans = [plan for plan in product.candidates() if plan.kernel == "tma_mma" and plan.tile_rows in (32, 128, n)]
+    assert {plan.k_warps for plan in plans} >= {1, 16}
+    for plan in one_of_each(plans, lambda plan: (plan.tile_rows, plan.k_warps)):
+        plan.stages, plan.runs = 2, 2
         product.check(plan)
 
 
@@ -165,7 +232,7 @@ def test_the_bits_are_those_of_widening_first(back_end, codes):
         x = normal(rng, (5, 1024), dtype)
         expected = Product(back_end, x, w.compute().T, batch_invariant=True).run()
         product = ScaledProduct(back_end, x, w, batch_invariant=True)
-        for plan in one_of_each(product.candidates(), lambda plan: (plan.warp_cols, plan.slices)):
+        for plan in one_of_each(product.candidates(), lambda plan: (plan.kernel, plan.warp_cols, plan.slices)):
             np.testing.assert_array_equal(product.run(plan), expected)
 
 

@@ -36,11 +36,11 @@ def test_codes_in_one_launch(back_end, name):
     rng, (codes, block, options) = np.random.default_rng(0), FORMATS[name]
     matrices = [draw_codes(rng, (n, 512), codes, block, BF16, **options) for n in (256, 128, 128, 128)]
     product = Stacked(back_end, integers(rng, (5, 512), BF16), matrices, trans_out=name == "zeros")
-    plans = [plan for plan in product.candidates() if not plan.apart and plan.warp_cols == 8]
+    plans = [plan for plan in product.candidates() if plan.kernel == "scaled_wgmma" or plan.warp_cols == 8]
     if not plans:
         assert not device_of(back_end).hopper
         pytest.skip("needs TMA")
-    for plan in one_of_each(plans, lambda plan: (plan.tile_rows, reduction_of(plan))):
+    for plan in one_of_each(plans, lambda plan: (plan.kernel, plan.tile_rows, reduction_of(plan))):
         assert product.geometry(plan).tiles[0] * plan.tile_rows == 640
         product.check(plan)
 
@@ -50,11 +50,11 @@ def test_codes_in_one_launch(back_end, name):
 @pytest.mark.parametrize(("x_type", "w_type"), [(BF16, BF16), (F16, F16), (BF16, I8), (F16, E4M3), (F32, F32)])
 def test_plain_matrices_in_one_launch(back_end, order, x_type, w_type):
     rng = np.random.default_rng(0)
-    for rows, widths in [(3, (512, 128, 128)), (40, (64, 192)), (128, (128, 256, 128, 384))]:
-        matrices = [integers(rng, (n, 2080), w_type) for n in widths]
-        product = Stacked(back_end, integers(rng, (rows, 2080), x_type), matrices, order)
+    for rows, k, widths in [(3, 2112, (512, 128, 128)), (40, 2080, (64, 192)), (128, 2112, (128, 256, 128, 384))]:
+        matrices = [integers(rng, (n, k), w_type) for n in widths]
+        product = Stacked(back_end, integers(rng, (rows, k), x_type), matrices, order)
         for plan in one_of_each(
-            product.candidates(), lambda plan: (plan.tile_rows, plan.tile_cols, reduction_of(plan))
+            product.candidates(), lambda plan: (plan.kernel, plan.tile_rows, plan.tile_cols, reduction_of(plan))
         ):
             assert plan.apart != device_of(back_end).hopper
             product.check(plan)
@@ -64,7 +64,9 @@ def test_plain_matrices_in_one_launch(back_end, order, x_type, w_type):
 def test_hopper_joins_whole_tiles_and_other_gpus_do_not(w_type, order):
     x, matrices = np.ones((16, 4096), BF16), [np.ones((n, 4096), w_type) for n in (1024, 192, 192)]
     product = Stacked("cpu", x, matrices, order)
-    assert {(plan.kernel, plan.swap, plan.tile_rows) for plan in product.joined_plans("H100")} == {("wgmma", True, 64)}
+    tiles = {("wgmma", 64), *([("tma_mma", 32), ("tma_mma", 64)] if w_type == I8 else [])}
+    assert {(plan.kernel, plan.tile_rows) for plan in product.joined_plans("H100")} == tiles
+    assert all(plan.swap for plan in product.joined_plans("H100"))
     assert not product.joined_plans("A100")
 
 

@@ -18,7 +18,7 @@ from direct import (
     one_of_each,
     reduction_of,
 )
-from scaled import LOOPS, ScaledProduct, codes_for_loop, has_loop
+from scaled import KERNELS, LOOPS, ScaledProduct, codes_for_loop, has_loop
 
 from jax_splitk import _planner
 
@@ -47,7 +47,7 @@ def check_all(product, plans, named, hopper_only=False):
 
 @pytest.mark.parametrize(
     ("kernel", "math", "rows", "cols"),
-    [tile for tile in _planner.tiles() if tile[0] not in ("fused_mma", "scaled_mma")],
+    [tile for tile in _planner.tiles() if tile[0] not in ("fused_mma", *KERNELS)],
 )
 def test_tile(kernel, math, rows, cols):
     hopper = device_of("cuda").hopper
@@ -87,16 +87,25 @@ def test_tile(kernel, math, rows, cols):
                 assert seen == ({"none", "workspace", "cluster", "both"} if hopper else {"none", "workspace"})
 
 
-@pytest.mark.parametrize(("math", "rows", "cols"), [tile[1:] for tile in _planner.tiles() if tile[0] == "scaled_mma"])
-def test_scaled_tile(math, rows, cols):
+@pytest.mark.parametrize(("kernel", "math", "rows", "cols"), [tile for tile in _planner.tiles() if tile[0] in KERNELS])
+def test_scaled_tile(kernel, math, rows, cols):
     rng, dtype, hopper = np.random.default_rng(0), OPERANDS[math][0][0], device_of("cuda").hopper
-    for i, loop in enumerate(loop for loop in LOOPS if has_loop(loop, dtype, cols)):
-        w = codes_for_loop(rng, loop, (15 * rows, 4256), dtype, i // 2 % 2)
-        x, seen, invariant = integers(rng, (2 * cols - 1, 4256), dtype), set(), bool(loop and loop.invariant)
+    if kernel != "scaled_mma" and not hopper:
+        pytest.skip("needs Hopper")
+    k = 4256 if kernel == "scaled_mma" else 4288
+    for i, loop in enumerate(loop for loop in LOOPS if has_loop(loop, dtype, kernel, cols)):
+        w = codes_for_loop(rng, loop, (15 * rows, k), dtype, i // 2 % 2)
+        x, seen = integers(rng, (cols - 1 if cols == 8 else 2 * cols - 1, k), dtype), set()
+        if kernel == "scaled_wgmma" and loop.group == 1:
+            seen.add("none")  # No block has room for the tables of all of K.
+        invariant = bool(loop and loop.invariant and kernel != "scaled_wgmma")  # Or a faster loop would be taken.
         for options in ({"swizzle": "identity"}, {"swizzle": "horizontal", "slices": 3}):
             product = ScaledProduct("cuda", x, w, trans_out=i % 3 == 1, batch_invariant=invariant, **options)
-            plans = [plan for plan in product.candidates() if plan.warp_cols == cols]
-            for plan in one_of_each(plans, lambda plan: (reduction_of(plan), product.geometry(plan).swizzled[0])):  # noqa: B023
+            plans = [plan for plan in product.candidates() if (plan.kernel, plan.warp_cols) == (kernel, cols)]
+            ways = one_of_each(plans, lambda plan: (reduction_of(plan), product.geometry(plan).swizzled[0]))  # noqa: B023
+            if kernel == "scaled_wgmma":
+                ways += one_of_each(plans, lambda plan: (plan.tile_rows, plan.tile_cols, plan.k_warps))
+            for plan in ways:
                 assert product.loop(plan) == loop
                 product.check(plan)
                 seen.add(reduction_of(plan))

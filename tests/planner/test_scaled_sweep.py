@@ -28,6 +28,6 @@ def test_a_sweep_is_written_and_read_for_the_fit(tmp_path):
     device = _planner.device_named("H100")
     plans = [_planner.plan(call_of(shape), device, workspace_bytes_of(shape)) for shape in SHAPES]
     records.write(tmp_path, [records.Sweep("H100", s, {p: p.microseconds}) for s, p in zip(SHAPES, plans, strict=True)])
-    assert [path.name for path in tmp_path.glob("*/*")] == ["scaled_mma.csv.xz"]
+    assert {path.name for path in tmp_path.glob("*/*")} == {f"{plan.kernel}.csv.xz" for plan in plans}
     samples = fit.Samples(records.read(tmp_path))
     np.testing.assert_allclose(samples.estimates(np.array(list(fit.read_costs().values()))), samples.times, rtol=1e-3)

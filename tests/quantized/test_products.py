@@ -214,7 +214,7 @@ PROGRAMS = {"ours": Program(decode, DECODING), "plain": Program(decode_in_plain_
 def test_by_default_the_scaled_kernel_multiplies():
     (entry,) = sk.report(decode, device="H100")(*DECODING)
     assert entry.plan == sk.plan(*DECODING, trans_b=True, device="H100")
-    assert entry.plan.kernel == "scaled_mma"
+    assert entry.plan.kernel in ("scaled_mma", "tma_mma")
     assert count_calls(lowered_for("cuda", decode, *DECODING)) == 1
 
 

@@ -148,6 +148,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize(("name", "function"), [*((name, layer) for name in TRANSFORMS), ("grad", gated)])
+@jax.default_matmul_precision("highest")
 def test_transforms(name, function):
     transform = TRANSFORMS[name]
     expected = reference(transform(function), *ARGS)

@@ -181,7 +181,7 @@ def test_per_example_gradients():
     assert_invariant(gradient, normal(ROWS[-1], 300), tolerance=5e-3)
 
 
-@pytest.mark.parametrize("width", [3, 576, 49152, 1_000_003])
+@pytest.mark.parametrize("width", [3, 576, 16384, 49152, 1_000_003])
 def test_sums_keep_the_accuracy_of_f32(width):
     """tf32 would round the second row's terms to 1, and one long chain would lose the third row's."""
     rows = [np.random.default_rng(0).uniform(size=width), np.full(width, 1 + 2**-12), np.full(width, 0.1)]
@@ -281,12 +281,22 @@ def test_checkify_and_sparsify():
 
 
 def test_export_with_symbolic_sizes_and_for_other_platforms():
-    rows = spec(*jax.export.symbolic_shape("rows, width"))
-    exported = jax.export.export(jax.jit(invariant(scaled_total)), disabled_checks=sk.export_safety_checks())(rows)
-    x = normal(5, 700)
-    assert_same_bits(exported.call(x), run(invariant(scaled_total), x))
+    rows, x = spec(*jax.export.symbolic_shape("rows, width")), normal(5, 700)
+    export = jax.export.export(jax.jit(invariant(scaled_total)), disabled_checks=sk.export_safety_checks())
+    assert_same_bits(export(spec(rows.shape[0], 700)).call(x), run(invariant(scaled_total), x))
+    any_width = export(rows)
+    assert_close(any_width.call(x), reference(scaled_total, x))
+    assert_same_bits(any_width.call(x[:2]), any_width.call(x)[:2])
     assert count_calls(lowered_for("cuda", invariant(total), rows)) == 1
     assert count_calls(lowered_for("tpu", invariant(total), rows)) == 0
+
+
+@pytest.mark.parametrize(("width", "target"), [(16384, "reduce"), (16385, "gemm")])
+def test_a_gpu_adds_a_short_row_without_a_product(width, target):
+    assert f"jax_splitk_{target}_v1" in lowered_for("cuda", invariant(total), spec(4, width))
+    assert (sk.report(total, INVARIANT, device="H100")(spec(4, width))[0].plan.kernel == "reduce") == (
+        target == "reduce"
+    )
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)

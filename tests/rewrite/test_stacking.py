@@ -128,7 +128,7 @@ def test_sharded_weights_are_not_gathered():
     assert_equal(program(X, weights), [wide(X) @ wide(w).T for w in plain()])
 
 
-@pytest.mark.parametrize(("dtype", "kernel"), [(BF16, "wgmma"), (I4, "scaled_mma")])
+@pytest.mark.parametrize(("dtype", "kernel"), [(BF16, "wgmma"), (I4, "tma_mma")])
 def test_the_report_for_an_attention_layer(dtype, kernel):
     x, weights = spec(16, 4096, dtype=BF16), [spec(n, 4096, dtype=dtype) for n in (4096, 1024, 1024)]
     if dtype == I4:

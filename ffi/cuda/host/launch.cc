@@ -95,18 +95,17 @@ void LaunchReduceGroups(const Problem& p, const Plan& plan, const Destination& t
 
 void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
   int log2_sets = 0;
-  while (p.k > kMaxCluster && log2_sets < 5 && p.k > 8 << log2_sets) ++log2_sets;
+  while (p.k > kMaxCluster && 1 << log2_sets < kReduceThreads && p.k > 8 << log2_sets) ++log2_sets;
   PartialsParams params{};
   params.terms = static_cast<int>(p.k);
-  params.terms_per_set = static_cast<int>(CeilDiv(p.k, 1 << log2_sets));
-  params.log2_width = __builtin_ctz(kReduceThreads) - log2_sets;
+  params.log2_sets = log2_sets;
   params.to = DestinationOf(p);
   params.partials = p.a;
   params.partial_stride = p.slice_stride;
   params.entries = static_cast<uint32_t>(p.entries);
   // The array is dense, so with N innermost every other stride is a multiple of N.
   params.vectorised = p.a.col_stride == 1 && p.n % 4 == 0 && reinterpret_cast<uintptr_t>(p.a.data) % 16 == 0;
-  const int64_t blocks = CeilDiv(p.entries * p.m * CeilDiv(p.n, 4), 1 << params.log2_width);
+  const int64_t blocks = CeilDiv(p.entries * p.m * CeilDiv(p.n, 4), kReduceThreads >> log2_sets);
   Start(ReducePartialsKernel(p.a.dtype), {blocks, 1, kReduceThreads}, params, device, stream);
 }
 
@@ -117,6 +116,11 @@ const void* StagedKernel(const Problem& p, const Plan& plan) {
   if (tile.ragged) return MmaKernelRagged(tile);
   if (SizeOf(p.a.dtype) == 1) return MmaKernel8Bit(tile);
   return tile.math == Math::kF16 || tile.math == Math::kBF16 ? MmaKernel16Bit(tile) : MmaKernelWide(tile);
+}
+
+const void* KernelForCodes(const Tile& tile) {
+  if (tile.kernel == Kernel::kScaledMma) return ScaledMmaKernel(tile);
+  return tile.kernel == Kernel::kTmaMma ? TmaMmaKernel(tile) : ScaledWgmmaKernel(tile);
 }
 
 // The problem is already swapped as the plan says.
@@ -161,10 +165,11 @@ void LaunchProduct(const Problem& p, std::span<const Problem> parts, const Plan&
     start(WgmmaKernel(TileOf(p, plan)), WgmmaParamsOf(p, parts, plan, g));
   } else if (plan.kernel == Kernel::kFusedMma) {
     start(FusedMmaKernel(TileOf(p, plan)), FusedParamsOf(p, plan, g));
-  } else if (plan.kernel == Kernel::kScaledMma) {
+  } else if (ReadsCodes(plan.kernel)) {
+    if (StreamsCodes(plan.kernel) && g.common_index < 0) Reject(NameOf(plan.kernel), " has no loop for these operands");
     const Problem bytes = CodesAsBytes(p);
     to.batch = bytes.batch;
-    start(ScaledMmaKernel(TileOf(p, plan)), ScaledParamsOf(p, bytes, parts, plan, g));
+    start(KernelForCodes(TileOf(p, plan)), ScaledParamsOf(p, bytes, parts, plan, g));
   } else {
     start(StagedKernel(p, plan), StagedParamsOf(p, plan, g));
   }
@@ -179,11 +184,14 @@ void LaunchProduct(const Problem& p, std::span<const Problem> parts, const Plan&
 void Launch(const Problem& problem, const Plan& plan, const Device& device, Workspace workspace, cudaStream_t stream,
             std::span<const Problem> parts) {
   if (problem.kind == Kind::kReduce) return LaunchReduce(problem, device, stream);
-  if (problem.ragged.present() && (!OnMmaSync(plan.kernel) || problem.ragged.cut == (plan.swap ? Cut::kN : Cut::kM))) {
-    Reject("groups must cut the columns or K of an mma kernel");
+  const bool cuts_columns = problem.ragged.cut == (plan.swap ? Cut::kM : Cut::kN);
+  if (problem.ragged.present() && !(cuts_columns && plan.kernel == Kernel::kWgmma) &&
+      !(TiledByWarp(plan.kernel) && (cuts_columns || problem.ragged.cut == Cut::kK))) {
+    Reject("groups must cut the columns of a kernel with ragged tiles, or the K of an mma kernel");
   }
-  if (plan.kernel == Kernel::kScaledMma ? !problem.scaling[plan.swap ? kB : kA].present() : problem.is_scaled()) {
-    Reject("a scaled operand must be the rows of the scaled_mma kernel, which takes no others");
+  if (problem.is_scaled() ? !ReadsCodes(plan.kernel) || !problem.scaling[plan.swap ? kB : kA].present()
+                          : plan.kernel == Kernel::kScaledMma) {
+    Reject("a scaled operand must be the rows of a kernel that reads codes, and scaled_mma takes no others");
   }
   if (plan.workspace_bytes > workspace.bytes) {
     Reject("the plan needs a workspace of ", plan.workspace_bytes, " bytes, got ", workspace.bytes);

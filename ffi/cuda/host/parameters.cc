@@ -34,11 +34,31 @@ void SetWarps(const Plan& plan, const Geometry& g, TiledParams& params) {
   params.warps_n = along(plan.tile_cols, plan.warp_cols);
 }
 
+Boxes BoxesOf(const StagedOperand& layout, const Plan& plan) {
+  const int bits = BitsOf(layout.format.dtype), unit = layout.element_bytes << layout.log2_packing;
+  Boxes boxes{};
+  boxes.offset = layout.offset, boxes.step = layout.box_step(), boxes.bytes = layout.box_bytes();
+  boxes.log2_unit = std::countr_zero<unsigned>(8 * unit / bits);
+  boxes.mn_major = layout.mn_major;
+  boxes.evict_first = layout.evict_first;
+  if (layout.swizzled) {
+    boxes.most = layout.line_bytes / kSwizzledLine;
+    boxes.next_x = kSwizzledLine / unit;
+    boxes.log2_depth = layout.mn_major ? 0 : std::countr_zero<unsigned>(8 * kSwizzledLine / bits);
+  } else {
+    boxes.most = plan.stage_k / layout.box_lines;
+    boxes.next_y = layout.box_lines;
+    boxes.log2_depth = std::countr_zero<unsigned>(layout.box_lines);
+  }
+  return boxes;
+}
+
 TableSource TableSourceOf(const Problem& p, const LoadPart& part, const StagedTable& layout) {
   const Scaling& scaling = p.scaling[kA];
   const char* const data = static_cast<const char*>(part.matrix.data);
   const int head = reinterpret_cast<uintptr_t>(data) % 16, bits = BitsOf(layout.dtype);
   TableSource table{layout, 8 * head, {}, {}};
+  if (!part.matrix.present) return table;
   int64_t last = (p.m - 1) / scaling.block_rows * layout.row_stride + (p.k - 1) / scaling.block_k * layout.k_stride;
   for (int axis = 0; axis < p.batch.rank; ++axis) {
     table.batch_stride[axis] = part.batch_stride[axis] * bits;
@@ -50,18 +70,19 @@ TableSource TableSourceOf(const Problem& p, const LoadPart& part, const StagedTa
 
 // Points a kernel at each matrix of a stack. `parts` are not swapped, and the codes of a scaled one are K-major.
 template <class Params>
-void PointAtStack(Params& params, std::span<const Problem> parts, const Geometry& g) {
+void PointAtStack(Params& params, std::span<const Problem> parts, const Plan& plan, const Geometry& g) {
   constexpr bool kScaled = std::is_same_v<Params, ScaledParams>;
   int64_t row = 0;
   for (size_t i = 0; i < parts.size(); row += parts[i++].n) {
     const Problem own = Swapped(parts[i]), mapped = kScaled ? CodesAsBytes(own) : own;
     StagedOperand layout = g.a;
     layout.line_stride = InMemory(mapped, kA).line_stride;
-    MapOperand(mapped, kA, layout, !kScaled, i == 0 ? params.maps[kA] : params.later_maps[i - 1]);
+    MapOperand(mapped, kA, layout, !kScaled || StreamsCodes(plan.kernel),
+               i == 0 ? params.maps[kA] : params.later_maps[i - 1]);
     if (i > 0) params.stack.rows[i - 1] = static_cast<int>(row);
     if constexpr (kScaled) {
       const Scaling& scaling = own.scaling[kA];
-      for (int t = 0; t <= params.has_zeros; ++t) {
+      for (int t = 0; t < scaling.present() + params.has_zeros; ++t) {
         const TableSource table = TableSourceOf(own, t == 0 ? scaling.scales : scaling.zeros, g.tables[t]);
         const int64_t earlier = params.tables[t].first_bit + row / scaling.block_rows * table.layout.row_stride;
         params.tables[t].memory[i] = {table.memory[0].data - (earlier - table.first_bit) / 8, table.memory[0].end};
@@ -126,7 +147,7 @@ WgmmaParams WgmmaParamsOf(const Problem& p, std::span<const Problem> parts, cons
     source.evict_first = layout.evict_first;
   }
   params.a_dtype = p.a.dtype;
-  PointAtStack(params, parts, g);
+  PointAtStack(params, parts, plan, g);
   return params;
 }
 
@@ -172,9 +193,11 @@ ScaledParams ScaledParamsOf(const Problem& p, const Problem& bytes, std::span<co
   if (!g.a.aligned) Reject("the address of the codes, ", p.a.data, ", is not a multiple of 16");
   ScaledParams params{};
   SetWarps(plan, g, params);
+  const bool streams = StreamsCodes(plan.kernel);
+  if (streams) params.boxes[kA] = BoxesOf(g.a, plan), params.boxes[kB] = BoxesOf(g.b, plan);
   const int a_tile = g.a.mn_major ? plan.tile_rows * BitsOf(p.a.dtype) / 8 : plan.tile_rows;
-  params.steps[kA] = MapOperand(bytes, kA, g.a, false, params.maps[kA]);
-  params.steps[kB] = MapOperand(p, kB, g.b, false, params.maps[kB]);
+  params.steps[kA] = MapOperand(bytes, kA, g.a, streams, params.maps[kA]);
+  params.steps[kB] = MapOperand(p, kB, g.b, streams, params.maps[kB]);
   params.sources[kA] = SourceOf(bytes, kA, g.a, a_tile);
   params.sources[kB] = SourceOf(p, kB, g.b, plan.tile_cols);
 
@@ -182,11 +205,13 @@ ScaledParams ScaledParamsOf(const Problem& p, const Problem& bytes, std::span<co
   params.block_rows = Divisor(scaling.block_rows);
   params.block_k = Divisor(scaling.block_k);
   params.log2_block_k = std::bit_width<uint64_t>(scaling.block_k - 1);
-  params.varies_along_k = VariesAlongK(p);
+  params.varies_along_k = scaling.present() && VariesAlongK(p);
   params.has_zeros = scaling.zeros.matrix.present;
   params.tables[0] = TableSourceOf(p, scaling.scales, g.tables[0]);
   params.tables[1] = params.has_zeros ? TableSourceOf(p, scaling.zeros, g.tables[1]) : params.tables[0];
-  PointAtStack(params, parts, g);
+  for (TableSource& table : params.tables)
+    table.layout.offset += streams ? kBarrierBytes + plan.stages * g.stage_bytes : 0;
+  PointAtStack(params, parts, plan, g);
   return params;
 }
 

@@ -28,7 +28,8 @@ CUtensorMapSwizzle SwizzleOf(int line_bytes) {
 
 }  // namespace
 
-BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool wgmma, CUtensorMap& map) {
+BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& layout, bool whole_lines,
+                      CUtensorMap& map) {
   BatchSteps steps{};
   if (layout.copy != Copy::kTmaTensor) return steps;
 
@@ -52,7 +53,7 @@ BatchSteps MapOperand(const Problem& problem, Role role, const StagedOperand& la
     sizes[rank] = size, strides[rank] = size > 1 ? stride : RoundUp(whole_line, 16), box[rank++] = in_box;
   };
   add_axis(segment / unit, unit, layout.pitch / unit);
-  if (!wgmma) add_axis(whole_line / segment, segment, 1);
+  if (!whole_lines) add_axis(whole_line / segment, segment, 1);
   add_axis(layout.mn_major ? problem.k : rows, layout.line_stride, layout.box_lines);
   add_axis(span, least * layout.element_bytes, 1);
 

@@ -12,6 +12,7 @@
 #include "ffi/cuda/mma/non_finite.cuh"
 #include "ffi/cuda/mma/warp_math.cuh"
 #include "ffi/cuda/pipeline/groups.cuh"
+#include "ffi/cuda/pipeline/turns.cuh"
 
 namespace splitk {
 
@@ -78,34 +79,17 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(
       }
     };
 
-    // The warps along K take steps in turn. A stage holds a whole number of turns, and a run may end anywhere in one.
-    const int stride = Keep(p.reducer.k_warps * kStepK);
+    Turns turns(p, slice, k_warp, kStepK);
     const int common_index = wanted ? p.common_index : -1;
-    int k = slice.begin + k_warp * kStepK, stage_begin = slice.begin, run_end = slice.begin;
+    int run_end = slice.begin;
     const auto multiply_run = [&](auto a_format, auto b_format, bool multiply) {
-#pragma unroll 1
-      while (k < run_end) {
-        const int stage = ring.offset(), stage_end = stage_begin + p.stage_k, end = min(stage_end, run_end);
-        ring.WaitUntilFull();
-        if (multiply) {
-#pragma unroll 1
-          do math.Step(sums, a_format, b_format, stage, k - stage_begin);
-          while ((k += stride) < end);
-        } else {
-          k = end;
-        }
-        if (k >= stage_end) {
-          ring.Release();
-          ring.Advance();
-          stage_begin = stage_end;
-        }
-      }
+      turns.Take(ring, run_end, multiply, [&](int stage, int k) { math.Step(sums, a_format, b_format, stage, k); });
     };
     StartConsuming<kStagedArrivals>(p.schedule, reducer, ring, warp, blockDim.x - kLoadThreads);
 #pragma unroll 1
     for (int run = 0; run < runs.count(); ++run) {
       run_end = min(run_end + runs.Next() * kUnit, slice.end);
-      const int run_begin = k;
+      const int run_begin = turns.k();
       if constexpr (kFused) {
         // Each loop goes on from where the one before it stopped. Only the last takes an end of K that is not whole.
         const int end = run_end;
@@ -119,14 +103,15 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(
           if (common_index == kUsualBF16Loads) multiply_run(Usual<__nv_bfloat16>{}, Usual<__nv_bfloat16>{}, true);
         }
         run_end = end;
-        const auto left = [&] { return slice.end - stage_begin; };
+        const auto left = [&] { return slice.end - turns.stage_begin(); };
         multiply_run(left, left, wanted);
       } else if constexpr (kScaled) {
         // Likewise.
         const int end = run_end;
-        const auto begin = [&] { return stage_begin; };
+        const auto begin = [&] { return turns.stage_begin(); };
         run_end = min(end, slice.end / kUnit * kUnit);
-        WarpMath::WithLoop(common_index, [&](auto loop) { multiply_run(loop, begin, true); });
+        WarpMath::template WithLoop<Kernel::kScaledMma, kCols, kRagged>(
+            common_index, [&](auto loop) { multiply_run(loop, begin, true); });
         run_end = end;
         multiply_run(p.sources[kA].layout.format, begin, wanted);
       } else if (kReadsOnce && common_index == kReadOnce) {
@@ -136,13 +121,13 @@ __global__ __maxnreg__(kRegisters) void SplitKMma(
       }
       if constexpr (kMath == Math::kTf32x3) {
         order_columns();
-        RedoNonFinite<kRows, kCols, kStepK, kRagged>(sums, p, block, row, col, {run_begin, run_end}, stride);
+        RedoNonFinite<kRows, kCols, kStepK, kRagged>(sums, p, block, row, col, {run_begin, run_end}, turns.stride());
         __syncwarp();
       }
       total.Close(sums, run, runs.count());
     }
     if constexpr (kMath != Math::kTf32x3) order_columns();
-    if constexpr (kScaled) math.OrderRows(sums);
+    if constexpr (kScaled) WarpMath::OrderRows(p, sums);
   }
   reducer.Open();
   if (warp >= 0) reducer.template Put<kRows, kCols>(sums, fragment_row, fragment_col, k_warp);

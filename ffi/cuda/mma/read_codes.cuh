@@ -7,7 +7,7 @@
 //                     the high half has the byte of the strip's other register instead;
 //   4-bit, MN-major   nibble s of each half, in strip s.
 // In the permuted order, lane t has k = 16t to 16t + 15 of each 64. Its register r is nibble r % 4 of each half of word
-// r / 4, so the two codes are four apart.
+// r / 4, so the two codes are four apart. Of bytes, it is the pair 2r and 2r + 1.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,8 @@ namespace splitk {
 
 constexpr int kCodeStrips = 4;
 
+// With kStreamed, K-major codes and B are known to be swizzled.
+template <bool kStreamed>
 class CodeReader {
  public:
   SPLITK_DEVICE CodeReader(const ScaledParams& p, int row, bool permuted) : pitch_(p.sources[kA].layout.pitch) {
@@ -26,7 +28,7 @@ class CodeReader {
     const StagedOperand& layout = p.sources[kA].layout;
     const bool nibbles = BitsOf(layout.format.dtype) == 4, both_bytes = layout.format.dtype == DType::kE2M1;
     const int line = !layout.mn_major ? row + Lane() / 4 : nibbles ? Lane() : Lane() % 16, t = Lane() % 4;
-    twist_ = Keep((layout.swizzled ? line % 8 * 16 : 0) ^ (permuted ? 8 * t : 0));
+    twist_ = Keep((layout.swizzled ? line % 8 * 16 : 0) ^ (permuted ? (nibbles ? 8 : 16) * t : 0));
     box_step_ = Uniform(layout.swizzled ? layout.box_step() : kSwizzledLine);
     const int along = !layout.mn_major ? 0 : InLine(nibbles ? row / 2 : row + Lane() / 16 * 16);
     offset_ = Keep(layout.offset + line * pitch_ + along);
@@ -68,7 +70,7 @@ class CodeReader {
         const int at = stage + offset_ + InLine(k / (8 / kBits), 2 * kBits * d);
 #pragma unroll
         for (int s = 0; s < kCodeStrips; ++s) {
-          const Words x = Read<Words>(at + 8 * s * pitch_);
+          const Words x = Read<Words>(at + s * strip_bytes());
 #pragma unroll
           for (int i = 0; i < 2 * kAtOnce; ++i)
             r[d + i / 2][s][i % 2] = __byte_perm(x.w[kEach * i], x.w[kEach * i ^ 1], selector_);
@@ -77,13 +79,19 @@ class CodeReader {
     }
   }
 
+  template <int kBits>
   SPLITK_DEVICE void LoadPermuted(uint32_t (&r)[4][kCodeStrips][2], int stage, uint32_t k) const {
-    const int at = stage + offset_ + InLine(k / 2);
+    struct alignas(2 * kBits) Words {
+      uint32_t w[kBits / 2];
+    };
+    const int at = stage + offset_ + InLine(k / (8 / kBits));
 #pragma unroll
     for (int s = 0; s < kCodeStrips; ++s) {
-      const uint2 words = Read<uint2>(at + 8 * s * pitch_);
+      const Words x = Read<Words>(at + s * strip_bytes());
 #pragma unroll
-      for (int i = 0; i < 8; ++i) r[i / 2][s][i % 2] = i < 4 ? words.x : words.y;
+      for (int i = 0; i < 8; ++i) {
+        r[i / 2][s][i % 2] = kBits == 4 ? x.w[i / 4] : __byte_perm(x.w[i * kBits / 16], 0, i % 2 ? 0x3332 : 0x1110);
+      }
     }
   }
 
@@ -107,6 +115,8 @@ class CodeReader {
   }
 
  private:
+  SPLITK_DEVICE int strip_bytes() const { return 8 * (kStreamed ? kSwizzledLine : pitch_); }
+
   // Where byte `first + more` of a line is. The two have no bit in common.
   SPLITK_DEVICE int InLine(uint32_t first, int more = 0) const {
     return first / kSwizzledLine * box_step_ + (first % kSwizzledLine ^ twist_ ^ more);
@@ -117,34 +127,42 @@ class CodeReader {
   uint32_t selector_;
 };
 
-// B beside codes, where it is K-major and aligned.
+// B beside codes, where it is K-major and aligned. If it is swizzled, a box holds a unit of K.
+template <bool kSwizzled>
 class ActivationReader {
  public:
-  SPLITK_DEVICE ActivationReader(const ScaledParams& p, int col, bool permuted) : pitch_(p.sources[kB].layout.pitch) {
+  SPLITK_DEVICE ActivationReader(const ScaledParams& p, int col, bool permuted) : layout_(p.sources[kB].layout) {
     const int line = col + (permuted ? Lane() / 4 : Lane() % 8), byte = permuted ? Lane() % 4 * 32 : Lane() / 8 * 16;
-    offset_ = Keep(p.sources[kB].layout.offset + line * pitch_ + byte);
+    offset_ = Keep(layout_.offset + line * pitch() + (kSwizzled ? byte ^ line % 8 * 16 : byte));
+    box_step_ = kSwizzled ? Uniform(layout_.box_step()) : 0;
   }
 
-  template <bool kPermuted, int kDepth, int kStrips>
-  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips][2], int stage, int k) const {
+  // `kBits` are those of the codes, whose order of K it follows.
+  template <bool kPermuted, int kBits, int kDepth, int kStrips>
+  SPLITK_DEVICE void Load(uint32_t (&r)[kDepth][kStrips][2], int stage, uint32_t k) const {
 #pragma unroll
     for (int i = 0; i < kDepth / 2 * kStrips; ++i) {
-      const int d = i / kStrips * 2, s = i % kStrips, at = stage + offset_ + 2 * k + 8 * s * pitch_;
+      const int d = i / kStrips * 2, s = i % kStrips, more = (kPermuted ? 8 : 32) * d;
+      const uint32_t in_unit = kDepth * 16 == kUnit ? 0 : k % kUnit;
+      const int at = stage + 8 * s * pitch() +
+                     (kSwizzled ? k / kUnit * box_step_ + (offset_ ^ (2 * in_unit + more)) : offset_ + 2 * k + more);
       uint32_t (&first)[2] = r[d][s], (&second)[2] = r[d + 1][s];
-      if constexpr (kPermuted) {
-        const uint4 x = Read<uint4>(at + 8 * d);
+      if constexpr (!kPermuted) {
+        ptx::LoadMatrices<false>(ptx::SharedAddress(shared_memory) + at, first[0], first[1], second[0], second[1]);
+      } else if (const uint4 x = Read<uint4>(at); kBits == 8) {
+        first[0] = x.x, first[1] = x.y, second[0] = x.z, second[1] = x.w;
+      } else {
         first[0] = __byte_perm(x.x, x.z, 0x5410), first[1] = __byte_perm(x.x, x.z, 0x7632);
         second[0] = __byte_perm(x.y, x.w, 0x5410), second[1] = __byte_perm(x.y, x.w, 0x7632);
-      } else {
-        ptx::LoadMatrices<false>(ptx::SharedAddress(shared_memory) + at + 32 * d, first[0], first[1], second[0],
-                                 second[1]);
       }
     }
   }
 
  private:
-  const int& pitch_;
-  int offset_;
+  SPLITK_DEVICE int pitch() const { return kSwizzled ? kSwizzledLine : layout_.pitch; }
+
+  const StagedOperand& layout_;
+  int offset_, box_step_;
 };
 
 SPLITK_DEVICE constexpr uint32_t Both(uint32_t half) { return half * 0x10001u; }

@@ -16,10 +16,11 @@ class RowWriter {
   SPLITK_DEVICE RowWriter() {}
 
   // By a whole warp.
-  SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, int col) {
+  SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, Range cols) {
+    const int col = cols.begin;
     const Place<4> first(to, row, col, Lane());
     out_ = Address<4>(to.epilogue.out, offset + EntryOffset(to, kOut, entry), first);
-    for (int i = 0; i < 2; ++i) cols_left_[i] = first.valid[2 * i] ? to.n - first.col : 0;
+    for (int i = 0; i < 2; ++i) cols_left_[i] = first.valid[2 * i] ? cols.end - first.col : 0;
     if constexpr (kShort) {
       out_.KeepInRegisters();
       for (int& left : cols_left_) left = Keep(left);

@@ -86,6 +86,7 @@ class Ring {
   SPLITK_DEVICE uint32_t empty(int stage) const { return full(kMaxStages + stage); }
   SPLITK_DEVICE uint32_t full() const { return full(stage_); }
   SPLITK_DEVICE uint32_t empty() const { return empty(stage_); }
+  SPLITK_DEVICE uint32_t spare() const { return full(2 * kMaxStages + 1); }  // The reducer has the one before it.
 
   // Where the stage starts, from the start of shared memory and as an address.
   SPLITK_DEVICE int offset() const { return kBarrierBytes + stage_ * bytes_; }

@@ -150,7 +150,8 @@ SPLITK_DEVICE void WriteZeros(const Destination& to, uint32_t entry, Range rows,
 
 // By the whole block, whose schedule counts each item as a batch entry. Moves it to its item, and returns whether it
 // has a product to make. The answer is the same throughout a cluster.
-SPLITK_DEVICE bool TakeItem(const GroupParams& p, const TiledParams& tiled, Block& block) {
+template <class Params>
+SPLITK_DEVICE bool TakeItem(const GroupParams& p, const Params& tiled, Block& block) {
   if (tiled.to.workspace) ptx::LaunchDependents();
   uint32_t entry = block.entry;
   const uint32_t index = p.items.Pop(entry);

@@ -1,5 +1,6 @@
-// Both sides of a table of scales or zeros in the ring. ffi/layout/scaled.h has the layout. A stage holds the entries
-// that its own codes need, and the first of them starts where it does in global memory, modulo a chunk.
+// Both sides of a table of scales or zeros in shared memory. ffi/layout/scaled.h has the layout. A stage or a block
+// holds the entries that its own codes need, and the first of them starts where it does in global memory, modulo a
+// chunk.
 #pragma once
 
 #include <cstdint>
@@ -18,18 +19,19 @@ SPLITK_DEVICE int64_t FirstBitOf(const ScaledParams& p, const TableSource& table
   return bit;
 }
 
-// Starts the copies for the stage that starts at `k`. By one whole warp, and the next stage may be waiting for it, so
-// the usual loop has no branch.
+// Starts the copies for the stage or slice that starts at `k`, whose offsets count from the address `to_origin`. By
+// whole warps, of which this is one `thread` of `threads`. A stage may be waiting for it, so the usual loop has no
+// branch.
 SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, int matrix, const Block& block, int k,
-                             const Ring& ring) {
+                             uint32_t to_origin, uint32_t thread, uint32_t threads) {
   const StagedTable& layout = table.layout;
   const auto& memory = table.memory[matrix];
-  const uint32_t first_line = Lane() >> layout.log2_lanes, at_once = 32 >> layout.log2_lanes;
+  const uint32_t first_line = thread >> layout.log2_lanes, at_once = threads >> layout.log2_lanes;
   const uint64_t first = FirstBitOf(p, table, block) + p.block_k.Divide(k) * layout.k_stride;
   const uint32_t own = first % kChunkBits + first_line * layout.pitch;
   const int bytes = (own % 8 + layout.line_bits + 7) / 8, step = 16 << layout.log2_lanes;
   const char* const source = memory.data + (first + first_line * layout.stride) / 8;
-  const uint32_t target = ring.address() + layout.offset + own / 8;
+  const uint32_t target = to_origin + layout.offset + own / 8;
 
   // Calls `copy(wanted, to, from)` for so many chunks of a line at a time.
   const auto for_each = [&](auto chunks, auto copy) {

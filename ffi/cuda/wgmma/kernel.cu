@@ -4,13 +4,15 @@
 // Layout. A stage is A's boxes and then B's, with swizzled lines of at most 128 bytes, K-major or MN-major as the
 // operand is stored. TMA fills what lies outside an operand with zeros, so nothing here checks a bound. How a stage
 // reaches the tensor cores depends on its types, and is one class for each kind: halves.cuh, bytes.cuh, floats.cuh and
-// split.cuh.
+// split.cuh. A ragged tile is the same after its block has found its item. It loads other groups' columns too, and
+// drops their sums.
 //
 // Barriers. A stage is `full` after one arrival and its bytes, and `empty` after kArrivals from each warpgroup. Wide
 // tiles are limited by L2, so there a cluster of two blocks multicasts: each loads half of B into both, and a stage is
 // `empty` only when both have released it.
 #include "ffi/cuda/kernels.h"
 #include "ffi/cuda/output/row_writer.cuh"
+#include "ffi/cuda/pipeline/groups.cuh"
 #include "ffi/cuda/pipeline/producer.cuh"
 #include "ffi/cuda/wgmma/bytes.cuh"
 #include "ffi/cuda/wgmma/floats.cuh"
@@ -88,7 +90,8 @@ SPLITK_DEVICE auto MakeGroup(const WgmmaParams& p, const Block& block, int warp)
 }
 
 template <int kIndex>
-__global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(const __grid_constant__ WgmmaParams p) {
+__global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(
+    const __grid_constant__ std::conditional_t<kTiles[kIndex].ragged, RaggedParams<WgmmaParams>, WgmmaParams> p) {
   constexpr Tile kTile = kTiles[kIndex];
   constexpr int kFragments = kTile.cols / kFragmentCols;
   constexpr bool kFused = kTile.fuses_epilogue();
@@ -98,7 +101,10 @@ __global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(const __grid
       ptx::PrefetchTensorMap(&p.maps[kA]);
       ptx::PrefetchTensorMap(&p.maps[kB]);
     }
-    const Block block(p.schedule);
+    Block block(p.schedule);
+    if constexpr (kTile.ragged) {
+      if (!TakeItem(p.groups, p, block)) return;
+    }
     const BlockReducer<float> reducer(p.reducer, p.to, block);
     float sums[kFragments][4] = {};
     if (warp < 0) {
@@ -110,7 +116,8 @@ __global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(const __grid
                         (blockDim.x / 128 - 1) * group.kArrivals << p.schedule.multicast);
       using Writer = RowWriter<kFragments, kFused>;
       const auto make_writer = [&] {
-        return Writer(p.to, block.entry, blockIdx.y * p.to.slice_stride, block.row + warp * kFragmentRows, block.col);
+        return Writer(p.to, block.entry, blockIdx.y * p.to.slice_stride, block.row + warp * kFragmentRows,
+                      {block.col, kTile.ragged ? block.share.cols.end : p.to.n});
       };
       Writer writer;
       if (kFused && p.reducer.exit == Exit::kToOutput) writer = make_writer();
@@ -121,7 +128,7 @@ __global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(const __grid
       }
     }
     reducer.Open();
-    if (warp >= 0) reducer.Put<1, kFragments>(sums, warp, 0, 0);
+    if (warp >= 0) reducer.template Put<1, kFragments>(sums, warp, 0, 0);
     reducer.Collect();
   }
 }
