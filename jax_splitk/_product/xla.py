@@ -30,7 +30,7 @@ def compute(product: Product, operands: Mapping[str, jax.Array]) -> jax.Array:
         automatic = functools.partial(compute, product.replace(sharding=None))
         result: jax.Array = jax.sharding.auto_axes(automatic, out_sharding=product.sharding)(dict(operands))
         return result
-    product, operands = without_scaling(product, operands)
+    product, operands = without_scaling(product, operands, into_dot=True)
     a, b = operands["a"], operands["b"]
     # JAX would widen mixed operands all the way to the preferred type, and lose the 16-bit tensor cores.
     common = narrowest_holder(a.dtype, b.dtype)

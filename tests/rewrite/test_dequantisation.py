@@ -89,7 +89,7 @@ FOUND = {
     "one_zero": (lambda x, q, s, z: x @ ((q.astype(I8) - 8).astype(F32) * repeated(s)), SHIFTED),
     "integer_zeros": (lambda x, q, s, z: x @ ((q.astype(I32) - repeated(z.astype(I32))) * repeated(s)), SHIFTED),
     "integer_scales": (lambda x, q, s, z: x @ (q.astype(F32) * repeated(z).astype(F32)), SCALED),
-    "rounded_scales": (lambda x, q, s, z: x @ (q.astype(F32) * repeated(s * 1.3).astype(E4M3).astype(F32)), SCALED),
+    "rounded_scales": (lambda x, q, s, z: x @ (q.astype(F32) * repeated(s * 1.3).astype(I8).astype(F32)), SCALED),
     "scales_from_a_product": (lambda x, q, s, z: x @ in_blocks(q, (s @ s.T @ s + s).astype(BF16).astype(F32)), SCALED),
     "widened_in_a_callee": (lambda x, q, s, z: x @ jax.jit(jax.jit(in_blocks))(q, s, z), SHIFTED),
     "widened_by_the_caller": (lambda x, q, s, z: jax.jit(lambda w: x @ w)(in_blocks(q, s, z)), SHIFTED),
