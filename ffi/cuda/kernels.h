@@ -21,6 +21,7 @@ const void* FmaKernel(DType operands);
 const void* GemvKernel(DType operands);
 const void* ReduceWorkspaceKernel(DType accumulator, bool tree);
 const void* ReduceGroupsKernel(DType accumulator);
+const void* ReduceRowsKernel(DType partials);
 const void* ReducePartialsKernel(DType partials);
 
 // Its block size limit is kHopperMark if the code that the driver loaded has Hopper's instructions.

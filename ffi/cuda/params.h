@@ -246,6 +246,13 @@ struct GroupReduceParams {
 constexpr int kGroupTermsAtOnce = 8;  // What a lane loads at once, of f32.
 
 // A block is several sets of threads, which take turns at the terms.
+struct RowsParams {
+  int terms, log2_sets;
+  uint64_t rows;
+  const void* partials;
+  void* out;
+};
+
 struct PartialsParams {
   int terms, log2_sets;
   Matrix partials;

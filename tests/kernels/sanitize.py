@@ -1,6 +1,6 @@
 """Runs every kernel family and reduction under compute-sanitizer's four tools, then checks that it sees an overrun.
 
-    python tests/kernels/sanitize.py
+    PYTHONPATH=tests python tests/kernels/sanitize.py
 
 Each array is an allocation of its exact size, since XLA's memory pool would hide an overrun.
 """
@@ -129,6 +129,8 @@ def run_everything(tool):
     source = _planner.Array(F32, (40, 5, 7), (SLICE, M, N), partials.address)
     cuda().launch(_planner.Call("reduce", a=source, out=_planner.Array(F32, (5, 7), (M, N), out.address)), None, 0, 0)
     assert (out.read() == 40).all()
+    source = _planner.Array(F32, (5, 7, 40), (M, N, SLICE), partials.address)
+    cuda().launch(_planner.Call("reduce", a=source, out=_planner.Array(F32, (5, 7), (M, N), out.address)), None, 0, 0)
     print(f"{len(seen)} kinds of plan")
 
 

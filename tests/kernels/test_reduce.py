@@ -24,7 +24,7 @@ from direct import (
 
 from jax_splitk import _planner
 
-ORDERS = [(0, 1, 2, 3), (1, 0, 3, 2), (2, 3, 0, 1)]
+ORDERS = [(0, 1, 2, 3), (1, 0, 3, 2), (2, 3, 0, 1), (0, 2, 3, 1)]  # The last has a kernel of its own.
 
 
 def reduce(back_end, partials, order):

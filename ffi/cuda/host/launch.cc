@@ -93,9 +93,29 @@ void LaunchReduceGroups(const Problem& p, const Plan& plan, const Destination& t
         GroupReduceParams{Divisor(blocks), Divisor(owners), __builtin_ctz(ways), terms, groups, to}, device, stream);
 }
 
+// Whether each result is just the sum of the next K partials.
+bool SumsRows(const Problem& p) {
+  const Matrix& out = p.epilogue.out;
+  const auto follows = [&](int64_t size, int64_t stride, int64_t of_out) {
+    return size == 1 || stride == of_out * p.k;
+  };
+  for (int axis = 0; axis < p.batch.rank; ++axis) {
+    if (!follows(p.batch.size[axis].value(), p.batch.stride[kA][axis], p.batch.stride[kOut][axis])) return false;
+  }
+  return p.slice_stride == 1 && follows(p.m, p.a.row_stride, out.row_stride) &&
+         follows(p.n, p.a.col_stride, out.col_stride) && p.epilogue.plain && out.dtype == p.accumulator() &&
+         p.a.dtype != DType::kI32;
+}
+
 void LaunchReduce(const Problem& p, const Device& device, cudaStream_t stream) {
   int log2_sets = 0;
   while (p.k > kMaxCluster && 1 << log2_sets < kReduceThreads && p.k > 8 << log2_sets) ++log2_sets;
+  if (SumsRows(p)) {
+    const uint64_t rows = p.entries * p.m * p.n;
+    return Start(ReduceRowsKernel(p.a.dtype),
+                 {CeilDiv(p.entries * p.m * p.n, kReduceThreads >> log2_sets), 1, kReduceThreads},
+                 RowsParams{static_cast<int>(p.k), log2_sets, rows, p.a.data, p.epilogue.out.data}, device, stream);
+  }
   PartialsParams params{};
   params.terms = static_cast<int>(p.k);
   params.log2_sets = log2_sets;
