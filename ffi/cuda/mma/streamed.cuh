@@ -81,7 +81,7 @@ __global__ __maxnreg__(kRegisters) void SplitKStreamed(
       Ring ring(p.schedule);
       const int copiers = min(threads, kTableThreads);
       if (warp == 0 && ptx::Elect()) ptx::InitBarrier(ring.spare(), copiers);
-      StartConsuming<1>(p.schedule, reducer, ring, warp, threads);
+      // The later stages wait for StartConsuming, so the tables do not queue behind them.
       if (warp < kTableThreads / 32) {
         const int matrix = p.stack.Find(block.row).matrix;
 #pragma unroll 1
@@ -89,8 +89,9 @@ __global__ __maxnreg__(kRegisters) void SplitKStreamed(
           LoadTable(p, p.tables[table], matrix, block, slice.begin, ptx::SharedAddress(shared_memory),
                     threadIdx.x - kLoadThreads, copiers);
         }
-        ptx::ArriveAfterCopies(ring.spare());
       }
+      StartConsuming<1>(p.schedule, reducer, ring, warp, threads);
+      if (warp < kTableThreads / 32) ptx::ArriveAfterCopies(ring.spare());
 
       const bool wanted = kKernel == Kernel::kScaledWgmma || block.row + row < p.to.m;
       Runs runs = p.schedule.partition.RunsOf(block.units);
