@@ -89,9 +89,10 @@ def main() -> None:
             buffer.fill(0x3C)
         calls = [case.call({name: x.address for name, x in (copy | {"sizes": on_gpu}).items()}) for copy in arrays]
         plans = _planner.candidates(calls[0], _cuda.device(0), limit)
-        times = explore(
-            functools.partial(_cuda.time, calls, workspace=workspace.address, workspace_bytes=limit, replays=2), plans
-        )
+        measure = functools.partial(_cuda.time, calls, workspace=workspace.address, workspace_bytes=limit, replays=2)
+        for _ in range(20):  # Fresh memory is slow at first.
+            measure(plans[0])
+        times = explore(measure, plans)
         best = min(times, key=times.__getitem__)
         print(f"{case}\n  chosen {times[plans[0]]:.1f} us: {plans[0]}\n  best {times[best]:.1f} us: {best}", flush=True)
 

@@ -99,7 +99,7 @@ def main() -> None:
 
     name = next(word for word in torch.cuda.get_device_name().split() if any(map(str.isdigit, word)))
     fitted = draw_shapes(101, 40) + draw_unusual_shapes(101, 110) + draw_loaded_shapes(101, 40)
-    fitted += scaled.draw_scaled_shapes(101, 64)
+    fitted += scaled.draw_scaled_shapes(101, 96)
     shapes = draw_shapes(202, 17)[:100] + scaled.draw_scaled_shapes(202, 12) if args.held_out else fitted
     sweeps, chosen = [], []
     for shape in shapes:

@@ -166,7 +166,7 @@ class Lister {
         int before = 0;
         for (int most = kMathWarps; most <= (tile.ragged ? kMathWarps : kTmaMathWarps); most *= 2) {
           plan.k_warps = std::bit_floor<unsigned>(most / (warps_m * warps_n));
-          if (options_.batch_invariant) plan.k_warps = std::min(plan.k_warps, 1);
+          plan.k_warps = std::min(plan.k_warps, options_.batch_invariant ? 1 : kMathWarps);
           if (std::exchange(before, plan.k_warps) != plan.k_warps) ListSplits(plan);
         }
       }
@@ -308,19 +308,22 @@ class Lister {
       const bool crowded = blocks > ClusterCapacity(device_, cluster, share / 2) * cluster;
       if (share > (plan.kernel == Kernel::kWgmma ? 1 : 2) && !crowded) break;
       const int shared_bytes = (device_.shared_bytes + kReservedBytes) / share - kReservedBytes;
-      if (!ListStages(plan, shared_bytes)) return;
+      if (!ListStages(plan, shared_bytes, blocks <= device_.multiprocessors)) return;
     }
   }
 
-  // Returns whether other rings are worth trying.
-  bool ListStages(Plan plan, int shared_bytes) {
+  // Returns whether other rings are worth trying. Each block may be `alone` on its multiprocessor.
+  bool ListStages(Plan plan, int shared_bytes, bool alone) {
     const bool wgmma = plan.kernel == Kernel::kWgmma, tf32 = TileOf(p_, plan).math == Math::kTf32;
     for (const RingChoice& choice : kRingChoices) {
       const int depth = StageDepth(plan, shared_bytes / choice.parts_of_memory, choice.parts_of_slice);
       if (std::exchange(plan.stage_k, depth) == depth && !wgmma) continue;
       const int wgmma_stages = tf32 ? choice.tf32_stages : choice.wgmma_stages;
       Geometry geometry = GeometryOf(p_, plan);
-      FitStages(p_, shared_bytes, wgmma ? wgmma_stages : kMaxStages, plan, geometry);
+      // More requests for codes only delay the start of the widening, and with two stages a lone block waits for each.
+      const int most = wgmma ? wgmma_stages : StreamsCodes(plan.kernel) ? kLoadWarps : kMaxStages;
+      FitStages(p_, shared_bytes, most, plan, geometry);
+      if (plan.kernel == Kernel::kTmaMma && alone && plan.stages == 2 && p_.k > 2 * depth * plan.slices) continue;
       if (geometry.shared_bytes > shared_bytes || !Keep(plan, geometry)) continue;
       if (plans_.back().microseconds > kHopeless * fastest_) return false;
     }

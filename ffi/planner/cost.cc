@@ -49,21 +49,25 @@ class Model {
            Overlapped({Memory(DistinctBytes() * (1 + c_[kBurstOverhead] / line)), 2 * waves * rounds * c_[kLatency]});
   }
 
-  double Tiled() const {
+  // Each block spends `search` on finding its work.
+  double Tiled(double search = 0) const {
     const int by_memory = (device_.shared_bytes + kReservedBytes) / (g_.shared_bytes + kReservedBytes);
     const int resident = std::clamp(by_memory, 1, ResidentByRegisters(p_, plan_));
     const double capacity = std::max<int64_t>(1, ClusterCapacity(device_, plan_.cluster, resident)) * plan_.cluster;
     const double full_waves = std::ceil(blocks_ / capacity) - 1;
     const Time loading = Loading(), computing = Computing();
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
-    const double late = 1 + c_[kLastLap] * std::min<double>(plan_.stages, slice_k_ / plan_.stage_k);
-    const double ends = g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] +
+    const double late = 1 + c_[kLastLap] * FirstLap();
+    const double ends = search + g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] +
                         (g_.parts.size() + (plan_.kernel == Kernel::kScaledMma)) * c_[kLatency] + loading.waiting +
-                        late * computing.Shared(1) + Finish();
+                        EndsOfCodes(resident) + late * computing.Shared(1) + Finish();
     double time =
         c_[kLaunch] + blocks_ * c_[kBlockLaunch] + MainLoop(blocks_ - full_waves * capacity, loading, computing) + ends;
-    if (full_waves > 0)
-      time += full_waves * (MainLoop(capacity, loading, computing) + (c_[kLatency] + ends) / resident);
+    if (full_waves > 0) {
+      // A ragged call's blocks soon fall out of step, and then memory serves some while others start and end.
+      const double between = (c_[kLatency] + ends) / resident, hidden = p_.ragged.present() ? between : 0;
+      time += full_waves * (MainLoop(capacity, loading, computing, hidden) + between - hidden);
+    }
     return plan_.workspace ? time + ReduceKernel() : time;
   }
 
@@ -74,8 +78,7 @@ class Model {
     const double at_once = device_.multiprocessors * ResidentByRegisters(p_, plan_);
     const double longest = c_[kLaunch] + Transfer(slice_k_ * (a_bytes_ + b_bytes_), c_[kStoreRate]) + Finish() +
                            (plan_.workspace ? ReduceKernel() : 0);
-    return std::max(Tiled(), longest) + std::max(1.0, blocks_ / at_once) * scan +
-           idle * (c_[kBlockLaunch] + (scan + c_[kLatency]) / at_once);
+    return std::max(Tiled(scan), longest + scan) + idle * (c_[kBlockLaunch] + (scan + c_[kLatency]) / at_once);
   }
 
  private:
@@ -99,8 +102,8 @@ class Model {
     return (of(g_.a, g_.tiles_m) * a_bytes_ + of(g_.b, g_.tiles_n) * b_bytes_) / (a_bytes_ + b_bytes_);
   }
 
-  // Of `blocks` blocks that run at once.
-  double MainLoop(double blocks, Time loading, Time computing) const {
+  // Of `blocks` blocks that run at once, and have `other` work that needs no memory.
+  double MainLoop(double blocks, Time loading, Time computing, double other = 0) const {
     const double alone = ClusterCapacity(device_, plan_.cluster, 1) * plan_.cluster;
     const double sharing = std::max(std::ceil(blocks / device_.multiprocessors), blocks > alone ? 2.0 : 1.0);
     const double distinct = DistinctBytes() * blocks / blocks_;
@@ -118,12 +121,14 @@ class Model {
     // wgmma holds on to a stage that it reads in place until the next one has started.
     const bool holds_on = plan_.kernel == Kernel::kWgmma && TileOf(p_, plan_).math != Math::kTf32;
     const double in_flight = std::max(1, plan_.stages - 1 - holds_on);
-    return Overlapped(
-        {Memory((distinct + again) * (1 + c_[kBurstOverhead] * bursts + c_[kQueueing] * queued)),
-         Transfer(from_l2 * (1 - misaligned), c_[kL2Rate]) + Transfer(from_l2 * misaligned, c_[kMisalignedRate]),
+    const double burst_overhead = c_[ReadsCodes(plan_.kernel) ? kCodeBurstOverhead : kBurstOverhead];
+    const double on_chip = Overlapped(
+        {Transfer(from_l2 * (1 - misaligned), c_[kL2Rate]) + Transfer(from_l2 * misaligned, c_[kMisalignedRate]),
          std::max(0.0, stages - plan_.stages) / in_flight * c_[kLatency],
          stages * (sharing * loading.busy + loading.waiting / std::min(kLoadWarps, plan_.stages)),
          stages * computing.Shared(sharing)});
+    return Overlapped(
+        {Memory((distinct + again) * (1 + burst_overhead * bursts + c_[kQueueing] * queued)), on_chip + other});
   }
 
   // Blocks that share an operand rely on L2, and so on keeping in step. Deep rings let them drift apart, most of all
@@ -137,6 +142,17 @@ class Model {
     const double rings = std::min(1.0, blocks * plan_.stages * g_.stage_bytes / (0.5 * kL2Bytes));
     return c_[kDrift] * (rings * rings / 4 + uneven) * std::min(1.0, distinct / (4 * kL2Bytes));
   }
+
+  // What a block that reads codes spends outside its main loop, more or less than any other. Such blocks have long
+  // prologues, which add up on a multiprocessor, and start their first stages one after another.
+  double EndsOfCodes(int resident) const {
+    if (!ReadsCodes(plan_.kernel)) return 0;
+    const double sharing = std::min<double>(resident, std::ceil(blocks_ / device_.multiprocessors));
+    return (sharing - 1) * c_[kCodePrologue] + FirstLap() * c_[kCodeStage] +
+           plan_.k_warps * plan_.cluster * c_[kCodeSource] + plan_.workspace * c_[kCodeWorkspace] - c_[kCodeHeadStart];
+  }
+
+  double FirstLap() const { return std::min<double>(plan_.stages, slice_k_ / plan_.stage_k); }
 
   // One stage. TMA is busy with boxes, and a loading warp waits on its own instructions.
   Time Loading() const {
@@ -167,6 +183,10 @@ class Model {
     const double scale = plan_.stage_k / step.depth / kCyclesPerMicrosecond;
     const double busy = Overlapped(
         {step.wavefronts * c_[kWavefront], step.instructions, step.mma_syncs * c_[kMmaSync] + step.tensor_cycles});
+    if (ReadsCodes(plan_.kernel)) {
+      const double of_one_warp = step.instructions / CeilDiv(g_.threads / 32 - kLoadWarps, 4);
+      return {scale * busy * c_[kCodeIssue], scale * (step.turns * c_[kCodeTurn] + of_one_warp * c_[kCodeStall])};
+    }
     const double release = staged() * c_[kBarrier] / kCyclesPerMicrosecond;
     return {scale * busy, scale * (step.turns * c_[kTurn] + step.barriers * c_[kBarrier]) + release};
   }

@@ -56,10 +56,10 @@ std::vector<StandIn> StandInsOf(const Problem& p, const Plan& plan) {
     return {Even(p, plan, busy, AtLeastOne(k * held / busy)),
             Even(p, plan, items.marks + 1, CeilDiv(k, items.marks + 1))};
   }
-  // The groups that have a column if each draws its group at random, and fewer.
-  const double drawn = std::round(count * (1 - std::pow(1 - 1 / count, p.n)));
+  // The groups that have a column, if their popularity has a gamma distribution of this shape: even, and then skewed.
   std::vector<StandIn> stand_ins;
-  for (double used : {drawn, 0.75 * drawn, 0.5 * drawn}) {
+  for (double shape : {16.0, 1.0, 0.5}) {
+    const double used = std::round(count * (1 - std::pow(1 + p.n / (count * shape), -shape)));
     stand_ins.push_back(Even(p, plan, AtLeastOne(used * held), CeilDiv(p.n, AtLeastOne(used))));
   }
   return stand_ins;

@@ -166,7 +166,7 @@ def scaled_reason(*, stored: int, uses: int, k: int, tuned: bool) -> str | None:
     """
     if k < 128 or stored < 2**18:
         return "the weights are small enough to widen first"
-    if uses > (128 if tuned else 32):
+    if uses > (256 if tuned else 32):
         return f"{uses} rows are limited by arithmetic, so widening first costs XLA little"
     return None
 
