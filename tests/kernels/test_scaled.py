@@ -202,7 +202,8 @@ def test_laps_of_a_streamed_ring_by_each_arrangement_of_warps(back_end, codes, o
     w = draw_codes(rng, (n, k), codes, (1, 64), BF16, zeros=codes, orders=order * 3)
     product = ScaledProduct(back_end, integers(rng, (3, k), BF16), w, slices=1)
     plans = [plan for plan in product.candidates() if plan.kernel == "tma_mma" and plan.tile_rows in (32, 128, n)]
-    assert {plan.k_warps for plan in plans} >= {1, 16}
+    assert {plan.k_warps for plan in plans} >= {1, 8}
+    assert max(plan.tile_rows // plan.warp_rows * plan.k_warps for plan in plans) == 16
     for plan in one_of_each(plans, lambda plan: (plan.tile_rows, plan.k_warps)):
         plan.stages, plan.runs = 2, 2
         product.check(plan)
