@@ -140,7 +140,8 @@ def factorise():
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(0)
     for dtype, rows, cols in ((np.float32, 3001, 9), (np.float64, 1201, 33), (np.complex64, 700, 5)):
-        a = rng.standard_normal((1, rows, cols)).astype(dtype)
+        a = rng.standard_normal((2, rows, cols)).astype(dtype)
+        assert local.QR_TARGET in str(jax.make_jaxpr(functools.partial(local.factor, "qr", "cuda"))(a))
         q, r = jax.device_get(jax.jit(functools.partial(local.factor, "qr", "cuda"))(a))
         u, s, vh = jax.device_get(jax.jit(functools.partial(local.factor, "basis", "cuda"))(r))
         np.testing.assert_allclose(q @ (u * s[:, None]) @ vh, a, atol=1e-3)
