@@ -25,11 +25,7 @@ template <class Params>
 void Start(const void* kernel, const Grid& grid, const Params& params, const Device& device, cudaStream_t stream) {
   if (!kernel) Reject("the plan names a tile that is not compiled");
   if (grid.x > INT32_MAX) Reject("the problem needs ", grid.x, " blocks, which is more than one launch has");
-  // Attributes are per device. They always get the same values, so threads cannot undo each other's.
-  if (grid.shared_bytes > 0) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
-          "asking for shared memory");
-  }
+  if (grid.shared_bytes > 0) AllowSharedBytes(kernel, device.shared_bytes);
   const bool clustered = grid.cluster_x * grid.cluster_y > 1;
   if (grid.cluster_y > kPortableCluster) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "asking for large clusters");

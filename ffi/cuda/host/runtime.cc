@@ -91,6 +91,14 @@ Device CurrentDevice() {
   return found != known.end() ? found->second : known[ordinal] = DescribeCurrent(ordinal);
 }
 
+void AllowSharedBytes(const void* kernel, int bytes) {
+  thread_local std::map<std::pair<int, const void*>, bool> known;
+  bool& allowed = known[{CurrentOrdinal(), kernel}];
+  if (allowed) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "asking for shared memory");
+  allowed = true;
+}
+
 bool HoldsClusters(const void* kernel, const cudaLaunchConfig_t& launch, int cluster_blocks) {
   thread_local std::map<std::pair<int, int>, int> known;
   int& clusters = known[{CurrentOrdinal(), cluster_blocks}];
