@@ -28,6 +28,7 @@ class Outline:
         made_from: The types of the operands' arrays if the kernel has to compute an operand, and otherwise empty.
         used_twice: Whether one shifted or concatenated array is behind both operands, or the call stands for several.
         computed_weights: Whether the program computes an operand's weights. XLA then writes that operand out.
+        dequantised: Whether an 8-bit operand has scales, which XLA would apply inside its own dot.
         steps: In a product with a vector, what makes the matrix: "blocks", other "arithmetic", or nothing.
     """
 
@@ -44,6 +45,7 @@ class Outline:
     made_from: tuple[np.dtype, ...]
     used_twice: bool
     computed_weights: bool
+    dequantised: bool
     steps: Literal["blocks", "arithmetic", ""]
 
     @property
@@ -105,9 +107,11 @@ def _gpu_reason(call: Outline) -> str | None:
     if aligned and min(m, n) == 1 and max(m, n) >= 16384 and min(sizes) > 1:
         return "XLA multiplies a vector by so large a matrix at the speed of memory"
 
-    by_rows = sorted(sizes) == [1, 2] and call.layouts[sizes.index(1)] == "k"
-    if aligned and by_rows and min(m, n) <= 8 and batch * max(m, n) * k < 64e6 and k % 256 == 0:
-        return "XLA is as fast on so few rows by 8-bit weights with K innermost"
+    if aligned and sorted(sizes) == [1, 2] and min(m, n) <= 8 and batch * max(m, n) * k < 64e6 and k % 256 == 0:
+        if call.layouts[sizes.index(1)] == "k":
+            return "XLA is as fast on so few rows by 8-bit weights with K innermost"
+        if call.dequantised:
+            return "so few rows by scaled 8-bit weights would gain less than a custom call costs the host"
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0

@@ -249,6 +249,7 @@ def _fallback_reason(call: Call, operands: Mapping[str, Shaped], platform: str, 
             made_from=made_from,
             used_twice=used_twice or facts.merged,
             computed_weights=facts.computed_weights,
+            dequantised=facts.dequantised,
             steps="blocks" if len(product.blocks(matrix)) > 1 else "arithmetic" if computes_matrix else "",
         )
         reason = fallback.fallback_reason(platform, outline)

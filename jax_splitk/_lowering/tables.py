@@ -81,4 +81,9 @@ def as_alpha(direct: Absorbed) -> Absorbed | None:
         return {"alpha" if role == scaling.scales else role: x for role, x in by_role.items()}
 
     plain = product.replace(inputs=tuple(renamed(labels).items()), scaling=None, preferred=F32, written=())
-    return dataclasses.replace(direct, product=plain, values=renamed(direct.values), avals=renamed(direct.avals))
+    values, avals, facts = (
+        renamed(direct.values),
+        renamed(direct.avals),
+        dataclasses.replace(direct.facts, dequantised=True),
+    )
+    return dataclasses.replace(direct, product=plain, values=values, avals=avals, facts=facts)

@@ -28,6 +28,7 @@ class Facts:
         offloaded: The product is under `compute_on("device_host")`.
         merged: It stands for several of the program's products, each of which would read `a`.
         computed_weights: The program computes the weights of a load.
+        dequantised: `alpha` holds the scales of an 8-bit factor.
     """
 
     same: bool = False
@@ -37,6 +38,7 @@ class Facts:
     offloaded: bool = False
     merged: bool = False
     computed_weights: bool = False
+    dequantised: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

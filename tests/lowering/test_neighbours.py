@@ -54,6 +54,7 @@ FUSED = {
     "lookup": (lambda dot, v, i, table: dot(v, table[i], precision="highest"), spec(K), W8, spec(16)),
     "columns": (lambda dot, x, w: dot(x, w[:, :N]), X, spec(K, 2 * N, dtype=BF16)),
     "concatenation": (lambda dot, x, y: dot(jnp.hstack([x, y]).T, y), spec(ROWS, 64), spec(ROWS, 64)),
+    "few_rows_by_scaled_weights": (lambda dot, x, w, s: dot(x, w.astype(BF16) * s), X, W8, SCALES),
     "made_in_a_callee": (lambda dot, x, w, s: dot(x, jax.jit(dequantise)(w, s)), X, W8, SCALES),
     "made_by_the_caller": (lambda dot, x, w, s: jax.jit(lambda x, w: dot(x, w))(x, dequantise(w, s)), X, W8, SCALES),
     "checkpoint": (lambda dot, x, w, s: jax.checkpoint(dot)(x, dequantise(w, s)), X, W8, SCALES),

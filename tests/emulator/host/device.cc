@@ -14,11 +14,11 @@ void Check(cudaError_t, const char*) {}
 
 Device CurrentDevice() { return DeviceNamed(emulator::kHopper ? "H100" : "A100"); }
 
-// So that a block has just the shared memory that it needs, and the bounds are tight.
 void AllowSharedBytes(const void* kernel, int bytes) {
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 }
 
+// So that a block has just the shared memory that it needs, and the bounds are tight.
 bool HoldsClusters(const void*, const cudaLaunchConfig_t&, int) { return false; }
 
 Plan RememberedPlan(const Problem& problem, const Device& device, int64_t workspace_bytes) {
