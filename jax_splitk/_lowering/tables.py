@@ -81,9 +81,6 @@ def as_alpha(direct: Absorbed) -> Absorbed | None:
         return {"alpha" if role == scaling.scales else role: x for role, x in by_role.items()}
 
     plain = product.replace(inputs=tuple(renamed(labels).items()), scaling=None, preferred=F32, written=())
-    values, avals, facts = (
-        renamed(direct.values),
-        renamed(direct.avals),
-        dataclasses.replace(direct.facts, dequantised=True),
-    )
+    values, avals = renamed(direct.values), renamed(direct.avals)
+    facts = dataclasses.replace(direct.facts, dequantised=True)
     return dataclasses.replace(direct, product=plain, values=values, avals=avals, facts=facts)
