@@ -22,6 +22,7 @@ from helpers import (
     reference,
     run,
     spec,
+    wide,
 )
 from jax import lax
 from quantized_helpers import E2M1, E8M0, small
@@ -127,7 +128,8 @@ def test_a_gram_matrix_for_each_group_reads_one_array():
     assert "symmetric = true" in lowered_for("cpu", lambda x: along_k(x, x, sizes), x)
     result = run(lambda x: along_k(x, x, sizes, precision="highest"), x)
     assert_same_bits(result, result.mT)
-    np.testing.assert_allclose(result, reference(plain_along_k, x, x, sizes), atol=2e-3)
+    groups = np.split(wide(x), np.cumsum(sizes))[:-1]
+    np.testing.assert_allclose(result, [rows.T @ rows for rows in groups], atol=2e-3)
 
 
 @pytest.mark.parametrize("stored", ["nk", "kn"])
