@@ -13,7 +13,7 @@ namespace splitk {
 // operand has a load, it reads both. The CPU reads whatever Describe accepts.
 inline bool GpuReads(const std::vector<DType>& blocks, DType accumulator) {
   const DType type = blocks.front();
-  const bool widens = accumulator == DType::kF64 ? type == DType::kF32 : SizeOf(type) == 2;
+  const bool widens = accumulator == DType::kF64 ? type == DType::kF32 : BitsOf(type) == 16;
   return accumulator != DType::kI32 && (type == accumulator || widens) && blocks.size() <= kMaxGpuBlocks &&
          std::ranges::count(blocks, type) == std::ssize(blocks);
 }

@@ -127,9 +127,9 @@ bool MnMajor(const Matrix& operand) { return operand.col_stride > 1 || operand.r
 
 bool Aligned(const Problem& problem, Role role, int bytes) {
   const Matrix& matrix = role == kA ? problem.a : problem.b;
-  int64_t strides = (MnMajor(matrix) ? matrix.col_stride : matrix.row_stride) | CutsLines(problem, role);
+  uint64_t strides = (MnMajor(matrix) ? matrix.col_stride : matrix.row_stride) | CutsLines(problem, role);
   for (int axis = 0; axis < problem.batch.rank; ++axis) strides |= problem.batch.stride[role][axis];
-  return (strides * SizeOf(matrix.dtype) | reinterpret_cast<intptr_t>(matrix.data)) % bytes == 0;
+  return (strides * BitsOf(matrix.dtype) | reinterpret_cast<uintptr_t>(matrix.data) * 8) % (bytes * 8) == 0;
 }
 
 int64_t LeastBatchStride(const Problem& problem, Role role) {

@@ -16,7 +16,7 @@ namespace {
 void Launch(const Call& call, const std::optional<Plan>& plan, uintptr_t workspace, int64_t workspace_bytes) {
   const auto unusable = [](const Array& array) {
     const bool empty = std::count(array.shape.begin(), array.shape.end(), 0) > 0;
-    return !empty && (!array.data || reinterpret_cast<uintptr_t>(array.data) % SizeOf(array.dtype) != 0);
+    return !empty && (!array.data || reinterpret_cast<uintptr_t>(array.data) * 8 % BitsOf(array.dtype) != 0);
   };
   if (call.AnyArray(unusable)) Reject("the address of an array is null or misaligned");
   cpu::RunDirectly(call, plan, {reinterpret_cast<void*>(workspace), workspace_bytes});
