@@ -163,9 +163,10 @@ struct Problem {
   bool empty() const { return m == 0 || n == 0 || entries == 0; }
   bool needs_plan() const { return kind != Kind::kReduce && !empty(); }
 
-  // Of operand kA or kB, over all of its batch entries.
-  int64_t elements(Role role) const {
-    int64_t count = (role == kA ? m : n) * k;
+  // Of operand kA or kB, over all of its batch entries. A ragged problem's stand-in may have too many for an integer.
+  template <class Count = int64_t>
+  Count elements(Role role) const {
+    Count count = (role == kA ? m : n) * k;
     for (int axis = 0; axis < batch.rank; ++axis) count *= batch.stride[role][axis] != 0 ? batch.size[axis].value() : 1;
     return count;
   }

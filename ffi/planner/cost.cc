@@ -93,7 +93,8 @@ class Model {
   double Memory(double bytes) const { return Transfer(bytes, device_.memory_rate * c_[kMemoryEfficiency]); }
 
   double DistinctBytes() const {
-    return p_.elements(kA) * BytesPerElement(p_, kA) + (p_.symmetric ? 0 : 1.0 * p_.elements(kB) * SizeOf(p_.b.dtype));
+    return p_.elements<double>(kA) * BytesPerElement(p_, kA) +
+           (p_.symmetric ? 0 : p_.elements<double>(kB) * SizeOf(p_.b.dtype));
   }
 
   // The mean of a figure over the bytes that a block loads.
