@@ -1,4 +1,4 @@
-// Seeded random calls, the heap buffers behind them, and their results worked out from the labels alone.
+// Seeded random calls, and the heap buffers behind them.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,8 @@
 #include <random>
 #include <vector>
 
-#include "ffi/call/call.h"
+#include "ffi/call/axes.h"
+#include "ffi/call/overlap.h"
 #include "ffi/layout/epilogue.h"
 
 namespace splitk::test {
@@ -31,12 +32,20 @@ class Random {
     std::shuffle(values.begin(), values.end(), engine_);
   }
 
+  // About two in three, in their order.
+  template <class T>
+  std::vector<T> Some(std::vector<T> values) {
+    std::erase_if(values, [&](const T&) { return OneIn(3); });
+    return values;
+  }
+
  private:
   std::mt19937_64 engine_;
 };
 
 // A size or an index for each label.
-using PerLabel = std::array<int64_t, kFirstBatchLabel + kMaxBatchAxes>;
+using PerLabel = std::array<int64_t, kLabels>;
+using LabelList = std::vector<int64_t>;
 
 inline int64_t ElementsOf(const Array& array) {
   int64_t elements = 1;
@@ -44,12 +53,25 @@ inline int64_t ElementsOf(const Array& array) {
   return elements;
 }
 
+inline void InsertAxis(Array& array, int64_t position, int64_t label, int64_t size) {
+  array.axes.insert(array.axes.begin() + position, label);
+  array.shape.insert(array.shape.begin() + position, size);
+}
+
 inline double Read(const Array& array, int64_t i) {
   if (array.dtype == DType::kF64) return static_cast<const double*>(array.data)[i];
   if (array.dtype == DType::kI32) return static_cast<const int32_t*>(array.data)[i];
-  if (SizeOf(array.dtype) > 1) return LoadAs<float>(array.data, array.dtype, i);
+  if (BitsOf(array.dtype) > 8) return LoadAs<float>(array.data, array.dtype, i);
+  if (BitsOf(array.dtype) == 4) {
+    const int code = static_cast<const uint8_t*>(array.data)[i / 2] >> (i % 2 ? 4 : 0) & 15;
+    constexpr double kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    if (array.dtype == DType::kE2M1) return code < 8 ? kE2M1[code] : -kE2M1[code - 8];
+    return array.dtype == DType::kI4 && code >= 8 ? code - 16 : code;
+  }
   const int8_t bits = static_cast<const int8_t*>(array.data)[i];
   if (array.dtype == DType::kI8) return bits;
+  if (array.dtype == DType::kU8) return static_cast<uint8_t>(bits);
+  if (array.dtype == DType::kE8M0) return std::ldexp(1, static_cast<uint8_t>(bits) - 127);
   const int width = array.dtype == DType::kE4M3 ? 3 : 2, bias = array.dtype == DType::kE4M3 ? 7 : 15;
   const int exponent = (bits & 0x7f) >> width, fraction = bits & ((1 << width) - 1);
   const double magnitude = std::ldexp(fraction + (exponent ? 1 << width : 0), std::max(exponent, 1) - bias - width);
@@ -63,11 +85,56 @@ inline void Fill(const Array& array, Random& random) {
       StoreAs(array.data, array.dtype, i, integer * 1e-6);
     } else if (array.dtype == DType::kI32) {
       StoreAs(array.data, array.dtype, i, static_cast<int32_t>(integer));
-    } else if (SizeOf(array.dtype) > 1) {
+    } else if (BitsOf(array.dtype) > 8) {
       StoreAs(array.data, array.dtype, i, integer * 1e-6f);
     } else {
       // Without its top exponent bit, an fp8 is under 2.
-      static_cast<uint8_t*>(array.data)[i] = integer & (array.dtype == DType::kI8 ? 0xff : 0xbf);
+      const bool fp8 = array.dtype == DType::kE4M3 || array.dtype == DType::kE5M2;
+      static_cast<uint8_t*>(array.data)[i * BitsOf(array.dtype) / 8] =
+          array.dtype == DType::kE8M0 ? 124 + integer % 4 : integer & (fp8 ? 0xbf : 0xff);
+    }
+  }
+}
+
+// Sizes that about fill the cut axis, and an offset among the groups, with hostile values between them.
+inline void FillGroups(const Call& call, Random& random) {
+  const GroupArrays& groups = call.groups;
+  const int64_t extent = SizeAlong(*call.arrays[*groups.label == kLabelN ? kB : kA], *groups.label);
+  const int64_t count = SizeAlong(*groups.sizes, kLabelGroup);
+  const auto fill = [&](const Array& array, int64_t most) {
+    for (int64_t i = 0; i < ElementsOf(array); ++i) {
+      static_cast<int32_t*>(array.data)[i] =
+          random.OneIn(10) ? random.Pick({INT32_MIN, -1, 0, INT32_MAX}) : random.Between(0, most);
+    }
+  };
+  fill(*groups.sizes, 2 * extent / (count + 1) + 1);
+  if (groups.offset) fill(*groups.offset, count);
+}
+
+// The arrays of every kind of call but one with blocks, a shift or weights.
+inline std::vector<Array*> ArraysOf(Call& call) {
+  std::vector<Array*> arrays;
+  const auto add = [&](std::optional<Array>& array) {
+    if (array) arrays.push_back(&*array);
+  };
+  std::ranges::for_each(call.arrays, add);
+  for (LoadArrays& load : call.loads) add(load.scales), add(load.zeros);
+  add(call.groups.sizes), add(call.groups.offset);
+  return arrays;
+}
+
+// A table follows its operand, in blocks.
+inline void Resize(Call& call, int64_t label, int64_t size) {
+  const auto resize = [&](Array& array, int64_t to) {
+    for (size_t axis = 0; axis < array.axes.size(); ++axis) {
+      if (array.axes[axis] == label) array.shape[axis] = to;
+    }
+  };
+  for (Array* array : ArraysOf(call)) resize(*array, size);
+  for (LoadArrays& load : call.loads) {
+    if (!load.block || label > kLabelK || size < 0 || size > kMaxExtent) continue;
+    for (std::optional<Array>* table : {&load.scales, &load.zeros}) {
+      if (*table) resize(**table, CeilDiv(size, (*load.block)[label == kLabelK]));
     }
   }
 }
@@ -76,11 +143,11 @@ inline void Fill(const Array& array, Random& random) {
 class Buffers {
  public:
   Buffers(Call& call, Random& random) {
-    for (std::optional<Array>& array : call.arrays) {
-      if (!array) continue;
-      array->data = owned_.emplace_back(new char[ElementsOf(*array) * SizeOf(array->dtype)]).get();
+    for (Array* array : ArraysOf(call)) {
+      array->data = owned_.emplace_back(new char[BytesOf(*array)]).get();
       Fill(*array, random);
     }
+    if (call.groups.label) FillGroups(call, random);
   }
 
  private:
@@ -129,26 +196,20 @@ inline Call DrawCall(Random& random) {
   PerLabel sizes = DrawSizes(random);
   if (call.symmetric) sizes[kLabelN] = sizes[kLabelM];
 
-  using Axes = std::vector<int64_t>;
-  const auto shuffled = [&](Axes axes, const Axes& more) {
+  const auto shuffled = [&](LabelList axes, const LabelList& more) {
     axes.insert(axes.end(), more.begin(), more.end());
     random.Shuffle(axes);
     return axes;
   };
-  const auto some = [&](const Axes& axes) {
-    Axes kept;
-    std::copy_if(axes.begin(), axes.end(), std::back_inserter(kept), [&](int64_t) { return !random.OneIn(3); });
-    return kept;
-  };
-  const auto add = [&](Role role, DType dtype, const Axes& axes) {
+  const auto add = [&](Role role, DType dtype, const LabelList& axes) {
     Array& array = call.arrays[role].emplace(Array{nullptr, dtype, {}, axes});
     for (int64_t label : axes) array.shape.push_back(sizes[label]);
   };
-  Axes batch = shuffled({4, 5, 6, 7, 8, 9}, {});
+  LabelList batch = shuffled({4, 5, 6, 7, 8, 9}, {});
   batch.resize(random.Pick({0, 0, 0, 1, 1, 2, 3}));
   const auto operand_axes = [&](Label rows) {
     for (;;) {
-      const Axes axes = shuffled({rows, kLabelK}, some(batch));
+      const LabelList axes = shuffled({rows, kLabelK}, random.Some(batch));
       if (axes.back() < kFirstBatchLabel || sizes[rows] == 1 || sizes[kLabelK] == 1) return axes;
     }
   };
@@ -156,9 +217,9 @@ inline Call DrawCall(Random& random) {
   auto [a, b] = DrawOperandTypes(random);
   if (call.kind == Kind::kReduce) {
     if (SizeOf(a) == 1) a = DType::kI32;
-    add(kA, a, shuffled({kLabelSlice, kLabelM, kLabelN}, some(batch)));
+    add(kA, a, shuffled({kLabelSlice, kLabelM, kLabelN}, random.Some(batch)));
   } else {
-    Axes axes = operand_axes(kLabelM);
+    LabelList axes = operand_axes(kLabelM);
     add(kA, a, axes);
     std::replace(axes.begin(), axes.end(), kLabelM, kLabelN);
     if (call.symmetric) b = a;
@@ -170,7 +231,7 @@ inline Call DrawCall(Random& random) {
   const auto real = [&, wide = a == DType::kF64] {
     return wide ? DType::kF64 : random.Pick({DType::kF16, DType::kBF16, DType::kF32, DType::kF32});
   };
-  const Axes out = shuffled({kLabelM, kLabelN}, batch);
+  const LabelList out = shuffled({kLabelM, kLabelN}, batch);
   if (call.kind == Kind::kPartials) {
     add(kOut, accumulator, shuffled(out, {kLabelSlice}));
   } else if (random.OneIn(2)) {
@@ -181,79 +242,10 @@ inline Call DrawCall(Random& random) {
     call.beta = random.Pick({0.0, 1.0, 0.25});
     call.activation = random.Between(0, 3);
     for (Role role : {kAlpha, kBeta, kC, kBias}) {
-      if (random.OneIn(2)) add(role, real(), shuffled(some(out), {}));
+      if (random.OneIn(2)) add(role, real(), shuffled(random.Some(out), {}));
     }
   }
   return call;
 }
-
-// An exact value, and the sum of the magnitudes that went into it.
-struct Expected {
-  double value = 0, scale = 0;
-};
-
-class Reference {
- public:
-  explicit Reference(const Call& call) : call_(call) {
-    for (int role = 0; role < kRoles; ++role) {
-      const std::optional<Array>& array = call.arrays[call.symmetric && role == kB ? kA : role];
-      if (!array) continue;
-      int64_t stride = 1;
-      for (size_t axis = array->axes.size(); axis-- > 0; stride *= array->shape[axis]) {
-        strides_[role][call.arrays[role]->axes[axis]] = stride;
-        sizes_[array->axes[axis]] = array->shape[axis];
-      }
-      for (int64_t i = 0; i < stride; ++i) values_[role].push_back(Read(*array, i));
-    }
-  }
-
-  // Of the element at this offset in `out`.
-  Expected operator()(int64_t offset) const {
-    const Array& out = *call_.arrays[kOut];
-    PerLabel index = {};
-    for (size_t axis = out.axes.size(); axis-- > 0; offset /= out.shape[axis]) {
-      index[out.axes[axis]] = offset % out.shape[axis];
-    }
-    const auto value = [&](Role role, double absent) { return call_.arrays[role] ? *At(role, index) : absent; };
-    const Expected sum = Sum(index);
-    const double alpha = value(kAlpha, call_.alpha), c = value(kBeta, call_.beta) * value(kC, 0),
-                 bias = value(kBias, 0);
-    const double x = alpha * sum.value + c + bias;
-    const double gelu = x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    const double activated[] = {x, std::max(x, 0.0), gelu, x / (1 + std::exp(-x))};
-    return {activated[call_.activation], std::abs(alpha) * sum.scale + std::abs(c) + std::abs(bias)};
-  }
-
- private:
-  const double* At(Role role, const PerLabel& index) const {
-    int64_t offset = 0;
-    for (int64_t label : call_.arrays[role]->axes) offset += index[label] * strides_[role][label];
-    return values_[role].data() + offset;
-  }
-
-  Expected Sum(const PerLabel& index) const {
-    const bool reduce = call_.kind == Kind::kReduce;
-    const Label along = reduce ? kLabelSlice : kLabelK;
-    int64_t begin = 0, end = sizes_[along];
-    if (call_.kind == Kind::kPartials) {
-      const int64_t units = (end + 63) / 64, slice = index[kLabelSlice], slices = sizes_[kLabelSlice];
-      begin = slice * units / slices * 64;
-      end = std::min(end, (slice + 1) * units / slices * 64);
-    }
-    Expected sum;
-    if (begin >= end) return sum;
-    const double *a = At(kA, index), *b = reduce ? nullptr : At(kB, index);
-    for (int64_t k = begin; k < end; ++k) {
-      const double term = a[k * strides_[kA][along]] * (reduce ? 1 : b[k * strides_[kB][along]]);
-      sum.value += term;
-      sum.scale += std::abs(term);
-    }
-    return sum;
-  }
-
-  const Call& call_;
-  PerLabel sizes_ = {}, strides_[kRoles] = {};
-  std::vector<double> values_[kRoles];
-};
 
 }  // namespace splitk::test

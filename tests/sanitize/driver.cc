@@ -8,10 +8,13 @@
 #include <stdexcept>
 #include <string>
 
-#include "ffi/cpu/stages.h"
+#include "ffi/call/stack.h"
+#include "ffi/cpu/ragged.h"
 #include "ffi/layout/partition.h"
+#include "ffi/layout/stack.h"
 #include "ffi/planner/planner.h"
-#include "tests/sanitize/cases.h"
+#include "tests/sanitize/features.h"
+#include "tests/sanitize/reference.h"
 
 namespace splitk::test {
 namespace {
@@ -32,20 +35,46 @@ bool Rejects(const std::function<void()>& action) {
 }
 
 // Runs each stage's tasks in a random order, over NaN in the output and the workspace. Returns the output's bytes.
-std::string Launch(const Call& call, const std::optional<Plan>& plan, Random& random) {
+std::string Launch(const Call& call, const cpu::Planner& planner, int64_t workspace_bytes, Random& random) {
   const Array& out = *call.arrays[kOut];
-  const size_t out_bytes = ElementsOf(out) * SizeOf(out.dtype), workspace_bytes = plan ? plan->workspace_bytes : 0;
   const std::unique_ptr<char[]> workspace(new char[workspace_bytes]);
   std::memset(workspace.get(), 0xff, workspace_bytes);
-  std::memset(out.data, 0xff, out_bytes);
-  for (const cpu::Stage& stage :
-       cpu::MakeStages(Describe(call), plan.value_or(Plan{}), workspace.get(), workspace_bytes)) {
-    std::vector<int64_t> tasks;
-    for (int64_t task = 0; task < stage.tasks; ++task) tasks.push_back(task);
-    random.Shuffle(tasks);
-    for (int64_t task : tasks) stage.run(task);
+  std::memset(out.data, 0xff, BytesOf(out));
+  for (const Problem& p : DescribeEach(call)) {
+    for (const cpu::Stage& stage :
+         p.ragged.present() ? cpu::MakeRaggedStages(p, planner, {workspace.get(), workspace_bytes})
+                            : cpu::MakeStages(p, planner(p, workspace_bytes), workspace.get(), workspace_bytes)) {
+      std::vector<int64_t> tasks;
+      for (int64_t task = 0; task < stage.tasks; ++task) tasks.push_back(task);
+      random.Shuffle(tasks);
+      for (int64_t task : tasks) stage.run(task);
+    }
   }
-  return {static_cast<const char*>(out.data), out_bytes};
+  return {static_cast<const char*>(out.data), static_cast<size_t>(BytesOf(out))};
+}
+
+std::string Launch(const Call& call, const Plan& plan, Random& random) {
+  return Launch(call, [&](const Problem&, int64_t) { return plan; }, plan.workspace_bytes, random);
+}
+
+// With the planner's choice for each part, in no more workspace than the call's options need, or in a little more.
+void LaunchAsPlanned(const Call& call, Random& random) {
+  const Array& out = *call.arrays[kOut];
+  const bool forced = call.slices || call.reduction || call.batch_invariant;
+  const int64_t slices = forced ? std::max<int64_t>(call.slices, call.batch_invariant ? 64 : 1) : random.Between(0, 3);
+  const int64_t sum_bytes = ElementsOf(out) * (out.dtype == DType::kF64 ? 8 : 4);
+  const auto planner = [](const Problem& p, int64_t bytes) {
+    return p.needs_plan() ? MakePlan(p, DeviceNamed("cpu"), bytes) : Plan{};
+  };
+  Launch(call, planner, slices * sum_bytes + random.Pick({0, 0, 1, 1000}), random);
+}
+
+// A GPU's planner may refuse a call, but must stay within its workspace. Returns whether it found a plan.
+bool PlansForH100(const Problem& problem, Random& random) {
+  const int64_t bytes = random.Between(0, 1 << 20);
+  return !Rejects([&] {
+    Expect(MakePlan(problem, DeviceNamed("H100"), bytes).workspace_bytes <= bytes, "a plan exceeds its workspace");
+  });
 }
 
 void CheckOutput(const Array& out, const std::vector<Expected>& expected) {
@@ -54,6 +83,7 @@ void CheckOutput(const Array& out, const std::vector<Expected>& expected) {
   const bool half = out.dtype == DType::kF16;
   for (size_t i = 0; i < expected.size(); ++i) {
     const auto [value, scale] = expected[i];
+    if (!std::isfinite(scale)) continue;  // A disturbed call's scales took a weight past f16's range.
     const double got = Read(out, i), allowed = in_sum * scale + in_store * std::abs(value) + (half ? 0x1p-25 : 0);
     if (std::abs(got - value) <= allowed || (half && std::abs(value) > 65500 && got * value > 4e9)) continue;
     Expect(false, "element " + std::to_string(i) + " is " + std::to_string(got) + ", not " + std::to_string(value));
@@ -65,11 +95,10 @@ void CheckCall(Call call, Random& random) {
   const Buffers buffers(call, random);
   const Problem problem = Describe(call);
   const Array& out = *call.arrays[kOut];
-  const Reference reference(call);
-  std::vector<Expected> expected;
-  for (int64_t i = 0; i < ElementsOf(out); ++i) expected.push_back(reference(i));
-  if (problem.empty() || problem.kind == Kind::kReduce) {
-    Launch(call, std::nullopt, random);
+  const std::vector<Expected> expected = ResultOf(call);
+  if (problem.empty() || problem.kind == Kind::kReduce || problem.ragged.present()) {
+    LaunchAsPlanned(call, random);
+    if (problem.needs_plan()) PlansForH100(problem, random);
     return CheckOutput(out, expected);
   }
 
@@ -94,12 +123,55 @@ void CheckCall(Call call, Random& random) {
     --plan.workspace_bytes;
     Expect(Rejects([&] { Launch(call, plan, random); }), "a plan ran in too small a workspace");
   }
-  // A GPU's planner may refuse a forced option, but must stay within its workspace.
-  const int64_t bytes = random.Between(0, 1 << 20);
-  const bool refused = Rejects([&] {
-    Expect(MakePlan(problem, DeviceNamed("H100"), bytes).workspace_bytes <= bytes, "a plan exceeds its workspace");
-  });
-  Expect(!refused || call.slices || call.reduction || call.batch_invariant, "an H100 has no plan");
+  const bool may_refuse = call.slices || call.reduction || call.batch_invariant || problem.is_scaled();
+  Expect(PlansForH100(problem, random) || may_refuse, "an H100 has no plan");
+}
+
+// A stacked call, against the result of each of its matrices alone.
+void CheckStack(Random& random) {
+  std::vector<Call> parts(random.Between(1, kMaxStack + 1), DrawStackable(random));
+  const bool whole_tiles = random.OneIn(8) && ElementsOf(*parts.front().arrays[kA]) < 10'000;
+  const int64_t widest = SizeAlong(*parts.front().arrays[kB], kLabelN) / 2 + 1;
+  std::vector<Buffers> buffers;
+  int64_t columns = 0;
+  for (Call& part : parts) {
+    const int64_t own = whole_tiles ? kStackRows * random.Between(1, 2) : random.Between(0, widest);
+    Resize(part, kLabelN, own);
+    buffers.emplace_back(part, random);
+    part.arrays[kA] = parts.front().arrays[kA];
+    columns += own;
+  }
+
+  Call stack = parts.front();
+  stack.stacked = true;
+  LoadArrays& b = stack.loads[kB];
+  for (const Call& part : std::span(parts).subspan(1)) {
+    b.blocks.push_back(*part.arrays[kB]);
+    if (b.scales) b.later_scales.push_back(*part.loads[kB].scales);
+    if (b.zeros) b.later_zeros.push_back(*part.loads[kB].zeros);
+  }
+  Array& out = *stack.arrays[kOut];
+  out.shape[out.axes[1] == kLabelN] = columns;
+  const std::unique_ptr<char[]> result(new char[BytesOf(out)]);
+  out.data = result.get();
+
+  std::vector<Expected> expected(ElementsOf(out));
+  int64_t first = 0;
+  for (const Call& part : parts) {
+    const std::vector<Expected> alone = ResultOf(part);
+    for (size_t i = 0; i < alone.size(); ++i) {
+      PerLabel index = IndexOf(*part.arrays[kOut], i);
+      index[kLabelN] += first;
+      expected[OffsetOf(out, index)] = alone[i];
+    }
+    first += SizeAlong(*part.arrays[kB], kLabelN);
+  }
+  LaunchAsPlanned(stack, random);
+  CheckOutput(out, expected);
+  if (const std::optional<Problem> joined = Joined(DescribeEach(stack))) PlansForH100(*joined, random);
+
+  out.shape[out.axes[1] == kLabelN] += random.Pick({-1, 1});
+  Expect(Rejects([&] { DescribeEach(stack); }), "a stack was accepted whose matrices do not fill out");
 }
 
 // A call whose `a` is a load, against the plain call on that operand written out: the bits must be the same.
@@ -110,7 +182,7 @@ void CheckLoad(DType sums, DType type, Random& random) {
   std::vector<std::unique_ptr<char[]>> owned;
   const auto draw = [&](DType dtype, std::vector<int64_t> shape, std::vector<int64_t> axes) {
     Array array{nullptr, dtype, std::move(shape), std::move(axes)};
-    array.data = owned.emplace_back(new char[ElementsOf(array) * SizeOf(dtype)]).get();
+    array.data = owned.emplace_back(new char[BytesOf(array)]).get();
     Fill(array, random);
     return array;
   };
@@ -151,22 +223,17 @@ void CheckLoad(DType sums, DType type, Random& random) {
 // Each of these turns any sound call into one that must be rejected.
 void Break(Call& call, Random& random) {
   Array &a = *call.arrays[kA], &out = *call.arrays[kOut];
-  const auto resize = [&](Label label, int64_t size) {
-    for (std::optional<Array>& array : call.arrays) {
-      for (size_t axis = 0; array && axis < array->axes.size(); ++axis) {
-        if (array->axes[axis] == label) array->shape[axis] = size;
-      }
-    }
-  };
   random.Pick<std::function<void()>>({
       [&] { call.arrays[random.Pick({kA, kOut})].reset(); },
       [&] { a.axes.pop_back(); },
       [&] { a.axes[0] = a.axes[1]; },
-      [&] { out.axes[0] = random.Pick<int64_t>({-1, kLabelK, 10, 64, INT64_MIN, INT64_MAX}); },
+      [&] { out.axes[0] = random.Pick<int64_t>({-1, kLabelK, kLabels, 64, INT64_MIN, INT64_MAX}); },
       [&] { ++out.shape[std::find(out.axes.begin(), out.axes.end(), kLabelM) - out.axes.begin()]; },
-      [&] { resize(kLabelM, random.Pick<int64_t>({-1, kMaxExtent + 1, INT64_MIN, INT64_MAX})); },
-      [&] { call.kind == Kind::kGemm ? void(call.kind = Kind::kReduce) : resize(kLabelSlice, kMaxSlices + 1); },
-      [&] { out.dtype = random.Pick({DType::kI8, DType::kE4M3, a.dtype == DType::kF64 ? DType::kF32 : DType::kF64}); },
+      [&] { Resize(call, kLabelM, random.Pick<int64_t>({-1, kMaxExtent + 1, INT64_MIN, INT64_MAX})); },
+      [&] { call.kind == Kind::kGemm ? void(call.kind = Kind::kReduce) : Resize(call, kLabelSlice, kMaxSlices + 1); },
+      [&] {
+        out.dtype = random.Pick({DType::kI8, DType::kE4M3, out.dtype == DType::kF64 ? DType::kF32 : DType::kF64});
+      },
       [&] { call.arrays[kBias] = Array{nullptr, DType::kI32, {}, {}}; },
       [&] { call.activation = random.Pick({-1, 4, 256}); },
       [&] { call.reduction = random.Pick({-1, 3, 256}); },
@@ -177,7 +244,9 @@ void Break(Call& call, Random& random) {
 
 // A small change, after which the call may or may not be sound.
 void Disturb(Call& call, Random& random) {
-  std::optional<Array>& array = call.arrays[random.Between(0, kRoles - 1)];
+  LoadArrays& load = call.loads[call.loads[kA].scales ? kA : kB];
+  std::optional<Array>& added = *random.Pick({&load.scales, &load.zeros, &call.groups.sizes, &call.groups.offset});
+  std::optional<Array>& array = added && !random.OneIn(3) ? added : call.arrays[random.Between(0, kRoles - 1)];
   if (!array || array->axes.empty()) {
     call.symmetric = !call.symmetric;
     return;
@@ -185,8 +254,8 @@ void Disturb(Call& call, Random& random) {
   const size_t axis = random.Between(0, array->axes.size() - 1);
   random.Pick<std::function<void()>>({
       [&] { array.reset(); },
-      [&] { array->dtype = static_cast<DType>(random.Between(0, static_cast<int>(DType::kE5M2))); },
-      [&] { array->axes[axis] = random.Between(0, 9); },
+      [&] { array->dtype = static_cast<DType>(random.Between(0, kTypeCount - 1)); },
+      [&] { array->axes[axis] = random.Between(0, kLabelGroup); },
       [&] { array->shape[axis] = random.Between(0, 3); },
       [&] { std::swap(array->axes[axis], array->axes.back()), std::swap(array->shape[axis], array->shape.back()); },
       [&] { array->axes.pop_back(), array->shape.pop_back(); },
@@ -196,10 +265,8 @@ void Disturb(Call& call, Random& random) {
 
 // Sizes up to the limits, with no data: the checks and the planners must not overflow.
 void PlanHuge(Call call, Random& random) {
-  PerLabel sizes;
-  for (int64_t& size : sizes) size = random.Pick<int64_t>({1, 1, 7, 70'000, kMaxExtent});
-  for (std::optional<Array>& array : call.arrays) {
-    for (size_t axis = 0; array && axis < array->axes.size(); ++axis) array->shape[axis] = sizes[array->axes[axis]];
+  for (int label = 0; label < kLabels; ++label) {
+    Resize(call, label, random.Pick<int64_t>({1, 1, 7, 70'000, 1 << 17, kMaxExtent}));
   }
   if (call.kind == Kind::kReduce) return;
   for (const char* device : {"cpu", "H100"}) {
@@ -207,13 +274,9 @@ void PlanHuge(Call call, Random& random) {
   }
 }
 
-void CheckSeed(uint64_t seed) {
-  Random random(seed);
-  const Call call = DrawCall(random);
+void CheckCallAndItsVariants(const Call& call, Random& random) {
   CheckCall(call, random);
   PlanHuge(call, random);
-  CheckLoad<float>(DType::kF32, random.Pick({DType::kF32, DType::kBF16, DType::kF16}), random);
-  CheckLoad<double>(DType::kF64, DType::kF64, random);
 
   Call broken = call;
   Break(broken, random);
@@ -222,6 +285,15 @@ void CheckSeed(uint64_t seed) {
   Call disturbed = call;
   Disturb(disturbed, random);
   if (!Rejects([&] { Describe(disturbed); })) CheckCall(disturbed, random);
+}
+
+void CheckSeed(uint64_t seed) {
+  Random random(seed);
+  CheckCallAndItsVariants(DrawCall(random), random);
+  CheckCallAndItsVariants(DrawScaledOrRagged(random), random);
+  CheckStack(random);
+  CheckLoad<float>(DType::kF32, random.Pick({DType::kF32, DType::kBF16, DType::kF16}), random);
+  CheckLoad<double>(DType::kF64, DType::kF64, random);
 }
 
 }  // namespace

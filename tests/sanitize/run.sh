@@ -6,6 +6,6 @@ driver=$(mktemp)
 trap 'rm -f "$driver"' EXIT
 "${CXX:-c++}" -std=c++20 -I. -O1 -g1 -ffp-contract=off -Wall -Wextra \
   -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
-  tests/sanitize/driver.cc ffi/call/{axes,call,ragged,scaling}.cc ffi/{layout,planner}/*.cc \
+  tests/sanitize/driver.cc ffi/call/{axes,call,overlap,ragged,scaling,stack}.cc ffi/{layout,planner}/*.cc \
   ffi/cpu/{ragged,stages,tile}.cc -o "$driver"
 "$driver" "$@"
