@@ -36,8 +36,6 @@ class Load:
         scales: Array | None = None,
         zeros: Array | None = None,
         block: Sequence[int] | None = None,
-        later_scales: Sequence[Array] = ...,
-        later_zeros: Sequence[Array] = ...,
     ) -> None: ...
 
 class Groups:
@@ -71,8 +69,10 @@ class Call:
         a_load: Load | None = None,
         b_load: Load | None = None,
         groups: Groups | None = None,
-        stacked: bool = False,
     ) -> None: ...
+
+def stack(products: Sequence[Call], gated: bool = False) -> Call:
+    """One call for all of them."""
 
 class Device:
     def __init__(

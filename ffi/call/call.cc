@@ -255,10 +255,6 @@ void CheckFeatures(const Call& call, const Problem& p) {
 }  // namespace
 
 Problem Describe(const Call& call) {
-  for (const LoadArrays& load : call.loads) {
-    if (load.later_scales.size() + load.later_zeros.size() > 0)
-      Reject("only the b of a stacked call has several tables");
-  }
   Axes axes = AxesOf(call);
   Problem p;
   p.kind = call.kind;

@@ -26,8 +26,7 @@ struct LoadArrays {
   std::optional<DType> type;  // By default, that of the first block.
   std::vector<Array> blocks;  // After the first, which is the operand's own array.
   std::optional<Array> shift, weights, scales, zeros;
-  std::optional<std::vector<int64_t>> block;               // Along the rows, and along K.
-  std::vector<Array> later_scales = {}, later_zeros = {};  // Of `blocks`, in a stacked call.
+  std::optional<std::vector<int64_t>> block;  // Along the rows, and along K.
 };
 
 // Ragged, in problem.h, has the meaning.
@@ -44,24 +43,24 @@ struct Call {
   bool highest = false, symmetric = false, batch_invariant = false;
   LoadArrays loads[2] = {};  // Of kA and kB.
   GroupArrays groups = {};
-  bool stacked = false;  // See stack.h.
+  std::vector<Call> later = {};  // The other products of a stack (stack.h).
+  bool gated = false;
 
-  // Whether `test(array)` holds for any operand or for `out`.
+  // Whether `test(array)` holds for any operand or for `out`, of this product or a later one.
   template <class Test>
   bool AnyArray(Test test) const {
     const auto holds = [&](const std::optional<Array>& array) { return array && test(*array); };
     const auto in_load = [&](const LoadArrays& load) {
       return holds(load.shift) || holds(load.weights) || holds(load.scales) || holds(load.zeros) ||
-             std::ranges::any_of(load.blocks, test) || std::ranges::any_of(load.later_scales, test) ||
-             std::ranges::any_of(load.later_zeros, test);
+             std::ranges::any_of(load.blocks, test);
     };
     return std::ranges::any_of(arrays, holds) || std::ranges::any_of(loads, in_load) || holds(groups.sizes) ||
-           holds(groups.offset);
+           holds(groups.offset) || std::ranges::any_of(later, [&](const Call& call) { return call.AnyArray(test); });
   }
 };
 
-// Checks everything, and derives the strides from the shapes, so that a problem never reaches outside its arrays.
-// Throws std::invalid_argument, naming the array or attribute and its value.
+// Checks the call's own product, and derives the strides from the shapes, so that a problem never reaches outside its
+// arrays. Throws std::invalid_argument, naming the array or attribute and its value.
 Problem Describe(const Call& call);
 
 }  // namespace splitk

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ffi/call/stack.h"
+
 namespace splitk {
 namespace {
 
@@ -20,9 +22,18 @@ int64_t BytesOf(const Array& array) {
   return bits < 8 ? CeilDiv(elements, 2) : elements * (bits / 8);
 }
 
-bool ResultOverlapsOperand(const Call& call) {
-  const Array& out = *call.arrays[kOut];
-  return call.AnyArray([&](const Array& array) { return &array != &out && Overlaps(array, out.data, BytesOf(out)); });
+std::vector<Detour> Redirect(const Call& call, std::span<Problem> problems, const std::function<void*(int64_t)>& room) {
+  std::vector<Detour> detours;
+  auto problem = problems.begin();
+  for (const Call* product : ProductsOf(call)) {
+    const Array& out = *product->arrays[kOut];
+    const int64_t bytes = BytesOf(out);
+    if (call.AnyArray([&](const Array& array) { return &array != &out && Overlaps(array, out.data, bytes); })) {
+      detours.push_back({problem->epilogue.out.data = room(bytes), out.data, bytes});
+    }
+    ++problem;
+  }
+  return detours;
 }
 
 Workspace UsableWorkspace(const Call& call, Workspace workspace) {

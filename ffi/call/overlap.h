@@ -4,6 +4,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
 
 #include "ffi/call/call.h"
 #include "ffi/layout/plan.h"
@@ -14,7 +17,14 @@ namespace splitk {
 
 int64_t BytesOf(const Array& array);
 
-bool ResultOverlapsOperand(const Call& call);
+// A result that is written at `written` first.
+struct Detour {
+  void *written, *out;
+  int64_t bytes;
+};
+
+// Points each problem whose result overlaps another array at `room(bytes)`. `problems` are those of DescribeEach.
+std::vector<Detour> Redirect(const Call& call, std::span<Problem> problems, const std::function<void*(int64_t)>& room);
 
 // The workspace, or an empty one if it shares memory with any array of the call.
 Workspace UsableWorkspace(const Call& call, Workspace workspace);

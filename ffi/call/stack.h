@@ -1,4 +1,5 @@
-// A call whose right operand is several matrices, as q, k and v are. Each gives its own columns of `out`.
+// A call of several products with one left operand, as q, k and v are. Each has an epilogue and a result of its own. In
+// a gated pair, the second result is then multiplied by the first.
 #pragma once
 
 #include <vector>
@@ -7,10 +8,13 @@
 
 namespace splitk {
 
-// A problem for each matrix of a stacked call, and otherwise the call's own. Throws as Describe does.
+// The call itself, and then its later ones.
+std::vector<const Call*> ProductsOf(const Call& call);
+
+// A problem for each of those. Throws as Describe does.
 std::vector<Problem> DescribeEach(const Call& call);
 
-// The same problems, writing to a buffer like `out` that is at `to`.
-void Redirect(std::vector<Problem>& problems, const Array& out, void* to);
+// What to run one after another, where no kernel takes them together.
+std::vector<Problem> InTurn(std::vector<Problem> problems, bool gated);
 
 }  // namespace splitk

@@ -72,7 +72,7 @@ void ReadOptions(const XlaAttrs& attrs, bool required, Call& call) {
 }
 
 Workspace WorkspaceOf(XlaRets rets) {
-  const ffi::AnyBuffer workspace = *Checked("workspace", rets.get<ffi::AnyBuffer>(1));
+  const ffi::AnyBuffer workspace = *Checked("workspace", rets.get<ffi::AnyBuffer>(rets.size() - 1));
   const ffi::DataType type = workspace.element_type();
   if ((type != ffi::DataType::U8 && type != ffi::DataType::S8) || workspace.dimensions().size() != 1) {
     Reject("workspace must be a vector of bytes, not ", static_cast<XLA_FFI_DataType>(type), " of rank ",
@@ -126,10 +126,10 @@ std::vector<std::string_view> Words(std::string_view text) {
 
 // A later release may give any other name a meaning, so to pass one over could give a wrong result.
 void RefuseOtherAttributes(const XlaAttrs& attrs) {
-  constexpr std::string_view kKnown[] = {"operands",  "results", "axes",      "bits",       "a_type",
-                                         "b_type",    "alpha",   "beta",      "activation", "highest",
-                                         "symmetric", "slices",  "reduction", "swizzle",    "batch_invariant",
-                                         "a_block",   "b_block", "ragged",    "stacked"};
+  constexpr std::string_view kKnown[] = {"operands",  "results", "axes",      "bits",        "a_type",
+                                         "b_type",    "alpha",   "beta",      "activation",  "highest",
+                                         "symmetric", "slices",  "reduction", "swizzle",     "batch_invariant",
+                                         "a_block",   "b_block", "ragged",    "activations", "gated"};
   for (std::string_view name : attrs) {
     if (std::ranges::count(kKnown, name) == 0) Reject("this release does not implement the attribute ", name);
   }
@@ -173,8 +173,7 @@ Array& PlaceOf(Call& call, std::string_view name) {
     if (place->has_value()) Reject("operands has ", name, " twice");
     return place->emplace();
   }
-  const std::pair<std::string_view, std::vector<Array>*> lists[] = {
-      {"a.", &a.blocks}, {"b.", &b.blocks}, {"b_scales.", &b.later_scales}, {"b_zeros.", &b.later_zeros}};
+  const std::pair<std::string_view, std::vector<Array>*> lists[] = {{"a.", &a.blocks}, {"b.", &b.blocks}};
   for (const auto& [prefix, list] : lists) {
     if (!name.starts_with(prefix)) continue;
     if (name.substr(prefix.size()) != std::to_string(list->size() + 1)) {
@@ -183,6 +182,36 @@ Array& PlaceOf(Call& call, std::string_view name) {
     return list->emplace_back();
   }
   Reject("this release does not implement the operand ", name);
+}
+
+// In a stacked call, a suffix names the product that an operand belongs to. They all have the first one's `a`.
+Array& PlaceInStack(Call& call, std::string_view name) {
+  for (size_t i = 0; i < call.later.size(); ++i) {
+    const std::string suffix = std::string(".").append(std::to_string(i + 1));
+    if (!name.ends_with(suffix)) continue;
+    const std::string_view own = name.substr(0, name.size() - suffix.size());
+    if (own == "a" || own.starts_with("a_")) Reject("the products of a stacked call share a, so there is no ", name);
+    return PlaceOf(call.later[i], own);
+  }
+  return PlaceOf(call, name);
+}
+
+// Adds a product like the first for each result after the first.
+void AddProducts(const XlaAttrs& attrs, Call& call) {
+  const std::string_view results = Attribute<std::string_view>(attrs, "results");
+  const size_t later = std::clamp<size_t>(Words(results).size(), 2, kMaxBlocks + 1) - 2;
+  std::string expected = "out";
+  for (size_t i = 1; i <= later; ++i) expected.append(" out.").append(std::to_string(i));
+  if (results != expected.append(" workspace")) {
+    Reject("this release does not implement the results \"", results, "\", but only \"", expected, "\"");
+  }
+  call.later = std::vector(later, call);
+  call.gated = attrs.contains("gated") && Attribute<bool>(attrs, "gated");
+  if (const auto activations = ListAttribute(attrs, "activations")) {
+    if (activations->size() != later + 1)
+      Reject("activations has ", activations->size(), " entries for ", later + 1, " results");
+    for (size_t i = 0; i <= later; ++i) (i == 0 ? call : call.later[i - 1]).activation = (*activations)[i];
+  }
 }
 
 // Turns each complex row of a block into two real ones, which moves no data if the rows are innermost.
@@ -212,26 +241,24 @@ XlaCall DecodeV2(XlaArgs args, XlaRets rets, XlaAttrs attrs) {
   call.loads[kA].block = ListAttribute(attrs, "a_block");
   call.loads[kB].block = ListAttribute(attrs, "b_block");
   if (attrs.contains("ragged")) call.groups.label = Attribute<int64_t>(attrs, "ragged");
-  call.stacked = attrs.contains("stacked") && Attribute<bool>(attrs, "stacked");
+  AddProducts(attrs, call);
 
-  const std::string_view results = Attribute<std::string_view>(attrs, "results");
-  if (results != "out workspace") {
-    Reject("this release does not implement the results \"", results, "\", but only \"out workspace\"");
-  }
+  const size_t results = call.later.size() + 2;
   const std::vector<std::string_view> names = Words(Attribute<std::string_view>(attrs, "operands"));
   const auto bits = Attribute<ffi::Span<const int64_t>>(attrs, "bits");
-  if (args.size() != names.size() || bits.size() != names.size() || rets.size() != 2) {
-    Reject("the call names ", names.size(), " operands and 2 results, but has ", args.size(), " operands, ",
+  if (args.size() != names.size() || bits.size() != names.size() || rets.size() != results) {
+    Reject("the call names ", names.size(), " operands and ", results, " results, but has ", args.size(), " operands, ",
            bits.size(), " entries in bits and ", rets.size(), " results");
   }
 
   Labeller labeller(Attribute<ffi::Span<const int64_t>>(attrs, "axes"));
   for (size_t i = 0; i < names.size(); ++i) {
-    Array& array = PlaceOf(call, names[i]);
+    Array& array = PlaceInStack(call, names[i]);
     const ffi::AnyBuffer buffer = Checked("an operand", args.get<ffi::AnyBuffer>(i));
     const ffi::DataType type = buffer.element_type();
     const bool complex = type == ffi::DataType::C64 || type == ffi::DataType::C128;
     array = labeller.Next(buffer, !complex ? DTypeOf(type) : type == ffi::DataType::C64 ? DType::kF32 : DType::kF64);
+    if (complex && !call.later.empty()) Reject(names[i], " is complex, which no operand of a stacked call may be");
     if (complex) DoubleRows(names[i], array);
     if (const int width = BitsOf(array.dtype) * (complex ? 2 : 1); bits[i] != width) {
       Reject("this release does not implement packed elements: bits is ", bits[i], " for ", names[i],
@@ -239,6 +266,11 @@ XlaCall DecodeV2(XlaArgs args, XlaRets rets, XlaAttrs attrs) {
     }
   }
   call.arrays[kOut] = labeller.Next(*Checked("out", rets.get<ffi::AnyBuffer>(0)));
+  for (size_t i = 0; i < call.later.size(); ++i) {
+    Call& later = call.later[i];
+    later.arrays[kA] = call.arrays[kA], later.loads[kA] = call.loads[kA];
+    later.arrays[kOut] = labeller.Next(*Checked("a result", rets.get<ffi::AnyBuffer>(i + 1)));
+  }
   labeller.Finish();
   decoded.workspace = WorkspaceOf(rets);
   return decoded;

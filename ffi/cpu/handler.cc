@@ -73,19 +73,18 @@ template <class RunStage>
 void Run(const Call& call, const std::optional<Plan>& plan, Workspace workspace, RunStage run_stage) {
   std::vector<Problem> problems = DescribeEach(call);
   workspace = UsableWorkspace(call, workspace);
-  const Array& out = *call.arrays[kOut];
-  std::vector<char> staged(ResultOverlapsOperand(call) ? BytesOf(out) : 0);
-  if (!staged.empty()) Redirect(problems, out, staged.data());
+  std::vector<std::vector<char>> rooms;
+  const auto detours = Redirect(call, problems, [&](int64_t bytes) { return rooms.emplace_back(bytes).data(); });
   const auto choose = [&](const Problem& dense, int64_t workspace_bytes) {
     return plan ? *plan : dense.needs_plan() ? MakePlan(dense, Device{}, workspace_bytes) : Plan{};
   };
-  for (const Problem& problem : problems) {
+  for (const Problem& problem : InTurn(std::move(problems), call.gated)) {
     const std::vector<Stage> stages = problem.ragged.present() ? MakeRaggedStages(problem, choose, workspace)
                                                                : MakeStages(problem, choose(problem, workspace.bytes),
                                                                             workspace.data, workspace.bytes);
     for (const Stage& stage : stages) run_stage(stage);
   }
-  if (!staged.empty()) std::memcpy(out.data, staged.data(), staged.size());
+  for (const Detour& detour : detours) std::memcpy(detour.out, detour.written, detour.bytes);
 }
 
 template <Target kTarget>

@@ -3,25 +3,26 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstdint>
 
 #include "ffi/layout/geometry.h"
 #include "ffi/layout/partition.h"
 #include "ffi/layout/problem.h"
-#include "ffi/layout/stack.h"
 #include "ffi/layout/swizzle.h"
 
 namespace splitk {
 
 // Grid x is (batch entry, tile), and grid y is the slice. A cluster is a group of neighbouring slices or, with
-// `multicast`, two tiles one above the other, which `order` counts as one.
+// `multicast`, two tiles one above the other, which `order` counts as one. A gated pair's has both tiles' slices.
 struct Schedule {
   int tile_rows, tile_cols;
   int k;
   int stages, stage_bytes;
-  bool share_diagonal, in_order, multicast;
+  bool share_diagonal, in_order, multicast, gated;
   Partition partition;
   TileOrder order;
+  std::array<int, kMaxStack - 1> starts;  // See StartsOf.
 };
 
 // Where finished sums go. The workspace is [group][entry][fragment row][fragment column][lane] of quads: the four
@@ -45,6 +46,7 @@ struct ReducerParams {
   int offset;
   Exit exit;
   bool overlaps;
+  bool prefetches;  // The writers have operands to load.
 };
 
 // Along a tensor map's last axis, whose unit is the least batch stride.
@@ -61,24 +63,11 @@ struct BatchSteps {
   }
 };
 
-// The rows at which the second and later matrices of a stack start (layout/stack.h). INT32_MAX stands for none.
-struct StackStarts {
-  int rows[kMaxStack - 1] = {INT32_MAX, INT32_MAX, INT32_MAX};
-
-  struct Place {
-    int matrix, row;
-  };
-
-  SPLITK_INLINE Place Find(int row) const {
-    Place place = {0, row};
-#ifdef __CUDA_ARCH__
-#pragma unroll
-#endif
-    for (int i = 0; i < kMaxStack - 1; ++i) {
-      if (row >= rows[i]) place = {i + 1, row - rows[i]};
-    }
-    return place;
-  }
+// For the tiles that take a stack (layout/stack.h). A product of one matrix is a stack of one.
+struct StackParams {
+  int rows[kMaxStack];
+  Epilogue epilogues[kMaxStack];
+  CUtensorMap later_maps[kMaxStack - 1];  // Of A.
 };
 
 // An operand's part of a stage is a series of boxes, which follow each other along its lines.
@@ -93,12 +82,11 @@ struct WgmmaParams {
   CUtensorMap maps[2];
   WgmmaSource sources[2];
   DType a_dtype;
-  StackStarts stack;
   Schedule schedule;
   ReducerParams reducer;
   Destination to;
   BatchSteps steps[2];
-  CUtensorMap later_maps[kMaxStack - 1];  // Of A.
+  StackParams stack;
 };
 
 struct StagedSource {
@@ -159,10 +147,9 @@ static_assert(sizeof(FusedParams) <= 4096, "Drivers before CUDA 12.1 take no mor
 struct TableSource {
   StagedTable layout;
   int first_bit;  // The table starts so far into the chunk at `data`.
-  // For each matrix of a stack. `data` is where the table would start if it had the rows of the earlier ones too.
   struct {
     const char *data, *end;
-  } memory[kMaxStack];
+  } memory[kMaxStack];                  // Of each matrix of a stack.
   int64_t batch_stride[kMaxBatchAxes];  // In bits.
 };
 
@@ -178,7 +165,6 @@ struct Boxes {
 
 struct StreamedOperands {
   Boxes boxes[2];  // For the kernels that stream codes.
-  StackStarts stack;
 };
 
 // A is the operand of codes. Its source, its map and its batch strides are those of CodesAsBytes.
@@ -188,7 +174,7 @@ struct ScaledParams : StreamedOperands, StagedParams {
   bool varies_along_k;  // Within a fragment.
   bool has_zeros;
   TableSource tables[2];  // Scales and zeros. Without zeros, both are the scales, which may have no lines.
-  CUtensorMap later_maps[kMaxStack - 1];  // Of A.
+  StackParams stack;
 };
 
 // How blocks find their items (layout/items.h).

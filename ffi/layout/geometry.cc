@@ -15,6 +15,13 @@ constexpr int kLargestSeparateSums = 36 * 1024;
 
 bool Triangular(const Plan& plan) { return plan.mirror && plan.tile_rows == plan.tile_cols; }
 
+int64_t TilesDown(const Problem& problem, const Plan& plan) {
+  if (!problem.stack.present()) return CeilDiv(problem.m, plan.tile_rows);
+  int64_t tiles = 0;
+  for (int64_t rows : problem.stack.rows) tiles += CeilDiv(rows, plan.tile_rows);
+  return tiles;
+}
+
 // Of one batch entry, or of one item.
 int64_t TilesAcross(const Problem& problem, const Plan& plan) {
   return problem.ragged.cut == Cut::kN ? 1 : CeilDiv(problem.n, plan.tile_cols);
@@ -88,10 +95,12 @@ void PlaceSums(const Plan& plan, Geometry& g) {
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan) {
   const int64_t entries =
       problem.ragged.present() ? problem.entries / problem.ragged.held * ItemsOf(problem, plan).count : problem.entries;
-  const int64_t tiles = entries * TileOrder::Count(RoundUp(CeilDiv(problem.m, plan.tile_rows), 1 + plan.multicast),
+  const int64_t tiles = entries * TileOrder::Count(RoundUp(TilesDown(problem, plan), 1 + plan.multicast),
                                                    TilesAcross(problem, plan), Triangular(plan));
   return plan.kernel == Kernel::kGemv ? CeilDiv(tiles, kGemvWarps) : tiles;
 }
+
+int ReducingBlocks(const Problem& problem, const Plan& plan) { return plan.cluster << problem.stack.gated; }
 
 int ResidentByRegisters(const Problem& problem, const Plan& plan) { return kRegisters / BlockRegisters(problem, plan); }
 
@@ -119,7 +128,7 @@ int64_t ClusterCapacity(const Device& device, int cluster, int resident) {
 
 Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   Geometry g;
-  g.tiles_m = CeilDiv(problem.m, plan.tile_rows);
+  g.tiles_m = TilesDown(problem, plan);
   g.tiles_n = TilesAcross(problem, plan);
   g.triangular = Triangular(plan);
   g.blocks = BlocksPerSlice(problem, plan);
@@ -184,7 +193,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (!g.parts.empty()) PlaceParts(problem, one_part, g);
   if (ReadsCodes(plan.kernel)) PlaceTables(problem, plan, g);
 
-  const int sources = plan.cluster * plan.k_warps;
+  const int cluster = ReducingBlocks(problem, plan), sources = cluster * plan.k_warps;
   if (sources == 1 && plan.workspace) {
     g.exit = Exit::kToWorkspace;
   } else if (sources == 1 && plan.kernel == Kernel::kWgmma && !plan.mirror &&
@@ -195,7 +204,7 @@ Geometry GeometryOf(const Problem& problem, const Plan& plan) {
   if (g.exit == Exit::kThroughShared || problem.ragged.cut == Cut::kK) {
     const int fragments = CeilDiv(plan.tile_rows, kFragmentRows) * CeilDiv(plan.tile_cols, kFragmentCols);
     const int fragment_bytes = kFragmentRows * kFragmentCols * SizeOf(problem.accumulator());
-    g.sums_bytes = CeilDiv(fragments, plan.cluster) * sources * fragment_bytes;
+    g.sums_bytes = CeilDiv(fragments, cluster) * sources * fragment_bytes;
   }
   PlaceSums(plan, g);
   return g;

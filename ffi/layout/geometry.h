@@ -48,6 +48,9 @@ struct Geometry {
 
 int64_t BlocksPerSlice(const Problem& problem, const Plan& plan);
 
+// The blocks of a cluster whose sums meet in shared memory.
+int ReducingBlocks(const Problem& problem, const Plan& plan);
+
 // How many of the plan's blocks a multiprocessor has registers for.
 int ResidentByRegisters(const Problem& problem, const Plan& plan);
 

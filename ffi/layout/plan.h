@@ -77,7 +77,7 @@ struct Plan {
   int variant = 0;  // Of the CPU's kernel.
 
   // The rest is for GPUs.
-  bool apart = false;                // No kernel reads this stack, so each of its problems needs a plan of its own.
+  bool apart = false;                // The problems of this stack run in turn, each with a plan of its own.
   int warp_rows = 0, warp_cols = 0;  // The compiled tile.
   int k_warps = 1;                   // Warps that share a part of the tile and take turns along K.
   int stage_k = 0, stages = 0;       // The ring in shared memory.

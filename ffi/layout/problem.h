@@ -13,6 +13,7 @@ namespace splitk {
 constexpr int kMaxBatchAxes = 6;
 constexpr int kMaxBlocks = 64;  // Of one operand.
 constexpr int kMaxGpuBlocks = 4;
+constexpr int kMaxStack = 4;                   // Matrices in one launch.
 constexpr int64_t kMaxExtent = 2'000'000'000;  // Of M, N, K and the whole batch, each.
 
 // The values of these three are stored in exported programs.
@@ -119,6 +120,16 @@ struct Ragged {
   bool operator==(const Ragged&) const = default;
 };
 
+// The matrices that a joined problem (stack.h) stands for.
+struct Stack {
+  int count = 0;
+  int64_t rows[kMaxStack] = {};  // Each one's share of N, which the kernel has as its rows.
+  bool gated = false;
+
+  bool present() const { return count > 0; }
+  bool operator==(const Stack&) const = default;
+};
+
 // out = activation(alpha * sum + beta * c + bias). Every matrix here is [m, n]; alpha and beta are the matrix where
 // it is present, and the value otherwise.
 struct Epilogue {
@@ -128,6 +139,7 @@ struct Epilogue {
   double alpha_value = 1, beta_value = 1;
   Matrix alpha, beta, c, bias;
 
+  int operands() const { return alpha.present + beta.present + c.present + bias.present; }
   bool operator==(const Epilogue&) const = default;
 };
 
@@ -152,7 +164,7 @@ struct Problem {
   OperandLoad loads[2];  // Of kA and kB.
   Scaling scaling[2];
   Ragged ragged;
-  int64_t stack_unit = 0;    // If it stands for a stack (stack.h), a divisor of each matrix's columns.
+  Stack stack;
   int64_t slice_stride = 0;  // In `out` for kPartials, in `a` for kReduce.
   bool highest = false;      // f32 operands keep their accuracy instead of being rounded to tf32.
   bool symmetric = false;    // `b` is `a`, with the same strides, blocks and shift. Their weights may differ.

@@ -68,6 +68,11 @@ struct Tile {
     return kernel == Kernel::kWgmma && cols >= kLeastMulticastCols && !widens() && !rewrites_b();
   }
 
+  // Whether its blocks can take their rows from several matrices.
+  constexpr bool stacks() const {
+    return !ragged && (StreamsCodes(kernel) || (kernel == Kernel::kWgmma && !rewrites_b() && cols <= 128));
+  }
+
   // Whether an mma tile that covers a whole Gram matrix has a loop that reads its operand once.
   constexpr bool reads_once() const {
     return kernel == Kernel::kMma && rows == cols && !widens() && math != Math::kFp8 && math != Math::kInt8;

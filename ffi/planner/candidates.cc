@@ -63,11 +63,11 @@ class Lister {
       if (tile.kernel == Kernel::kWgmma && wgmma) ListWgmma(tile);
       if (tile.kernel == Kernel::kTmaMma && streams) ListTmaMma(tile);
       if (tile.kernel == Kernel::kScaledWgmma && streams) ListScaledWgmma(tile);
-      if (plain && p_.stack_unit) continue;
+      if (p_.stack.present()) continue;
       if (tile.kernel == KernelOf(p_)) ListMma(tile);
       if (tile.kernel == Kernel::kStagedWgmma && plain && device_.hopper) ListStagedWgmma(tile);
     }
-    if (!plain || p_.ragged.present()) return;
+    if (!plain || p_.ragged.present() || p_.stack.present()) return;
     // These two add in an order of their own.
     if (options_.batch_invariant || p_.a.dtype != p_.b.dtype || SizeOf(p_.a.dtype) == 1) return;
     if (!base_.swap) ListFma();
@@ -274,7 +274,8 @@ class Lister {
   }
 
   bool Legal(const Plan& plan, int64_t cluster, int64_t groups, bool workspace) const {
-    if (cluster > 1 && (cluster > device_.largest_cluster || plan.kernel == Kernel::kFma || plan.multicast))
+    if (cluster > 1 && (plan.kernel == Kernel::kFma || plan.multicast)) return false;
+    if (cluster << p_.stack.gated > std::max(device_.largest_cluster, 1) || (workspace && p_.stack.present()))
       return false;
     if (cluster * groups > kMaxSlices || (workspace && Bytes(plan, groups) > workspace_bytes_)) return false;
     if (p_.ragged.cut == Cut::kK) return true;
@@ -303,9 +304,10 @@ class Lister {
     plan.runs = RunsOf(plan);
     first_ring_ = plans_.size();
     const int64_t blocks = BlocksPerSlice(p_, plan) * (p_.ragged.cut == Cut::kK ? 1 : plan.slices);
+    const int together = ReducingBlocks(p_, plan);
     for (int share = 1; share <= std::max(ResidentByRegisters(p_, plan), 2); share *= 2) {
       // A part of the shared memory lets blocks share a multiprocessor, and keeps slow consumers in step.
-      const bool crowded = blocks > ClusterCapacity(device_, cluster, share / 2) * cluster;
+      const bool crowded = blocks > ClusterCapacity(device_, together, share / 2) * together;
       if (share > (plan.kernel == Kernel::kWgmma ? 1 : 2) && !crowded) break;
       const int shared_bytes = (device_.shared_bytes + kReservedBytes) / share - kReservedBytes;
       if (!ListStages(plan, shared_bytes, blocks <= device_.multiprocessors)) return;
@@ -355,7 +357,7 @@ class Lister {
       return std::tie(o.slices, o.cluster, o.workspace, o.stage_k, o.stages) ==
              std::tie(plan.slices, plan.cluster, plan.workspace, plan.stage_k, plan.stages);
     };
-    if (p_.stack_unit && !ReadsStack(p_, plan, geometry)) return false;
+    if (p_.stack.present() && !ReadsStack(p_, plan, geometry)) return false;
     if (StreamsCodes(plan.kernel) && geometry.common_index < 0) return false;
     if (geometry.blocks > kMaxGrid || std::any_of(plans_.begin() + first_ring_, plans_.end(), same)) return false;
     plan.microseconds = Microseconds(p_, device_, plan, geometry);
@@ -417,7 +419,7 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
     const bool swap = problem.scaling[kB].present();
     CheckScaled(swap ? Swapped(problem) : problem);
     list(swap);
-  } else if (problem.stack_unit) {
+  } else if (problem.stack.present()) {
     list(true);
   } else if (problem.ragged.present() && problem.ragged.cut != Cut::kK) {
     list(problem.ragged.cut == Cut::kM);
@@ -427,7 +429,7 @@ std::vector<Plan> GpuCandidates(const Problem& problem, const Device& device, in
         problem.m == problem.n && problem.a.dtype == problem.b.dtype && MnMajor(problem.a) == MnMajor(problem.b);
     if (problem.has_loads() || !(problem.symmetric || swap_changes_nothing)) list(true);
   }
-  if (plans.empty() && problem.stack_unit) plans.emplace_back().apart = true;
+  if (plans.empty() && problem.stack.present()) plans.emplace_back().apart = true;
   if (plans.empty()) Explain(problem, device, workspace_bytes);
   return plans;
 }

@@ -32,6 +32,7 @@ class Model {
         plan_(plan),
         g_(geometry),
         c_(costs),
+        cluster_(ReducingBlocks(p_, plan)),
         blocks_(static_cast<double>(g_.blocks) * plan.slices),
         slice_k_(static_cast<double>(CeilDiv(CeilDiv(p_.k, kUnit), plan.slices)) * kUnit),
         rows_(static_cast<double>(p_.m) / g_.tiles_m),
@@ -53,12 +54,12 @@ class Model {
   double Tiled(double search = 0) const {
     const int by_memory = (device_.shared_bytes + kReservedBytes) / (g_.shared_bytes + kReservedBytes);
     const int resident = std::clamp(by_memory, 1, ResidentByRegisters(p_, plan_));
-    const double capacity = std::max<int64_t>(1, ClusterCapacity(device_, plan_.cluster, resident)) * plan_.cluster;
+    const double capacity = std::max<int64_t>(1, ClusterCapacity(device_, cluster_, resident)) * cluster_;
     const double full_waves = std::ceil(blocks_ / capacity) - 1;
     const Time loading = Loading(), computing = Computing();
     // Nothing overlaps the start of the first stage's loads, or the last stages' arithmetic.
     const double late = 1 + c_[kLastLap] * FirstLap();
-    const double ends = search + g_.threads / 32 * c_[kWarpLaunch] + plan_.cluster * c_[kClusterLaunch] +
+    const double ends = search + g_.threads / 32 * c_[kWarpLaunch] + cluster_ * c_[kClusterLaunch] +
                         (g_.parts.size() + (plan_.kernel == Kernel::kScaledMma)) * c_[kLatency] + loading.waiting +
                         EndsOfCodes(resident) + late * computing.Shared(1) + Finish();
     double time =
@@ -105,7 +106,7 @@ class Model {
 
   // Of `blocks` blocks that run at once, and have `other` work that needs no memory.
   double MainLoop(double blocks, Time loading, Time computing, double other = 0) const {
-    const double alone = ClusterCapacity(device_, plan_.cluster, 1) * plan_.cluster;
+    const double alone = ClusterCapacity(device_, cluster_, 1) * cluster_;
     const double sharing = std::max(std::ceil(blocks / device_.multiprocessors), blocks > alone ? 2.0 : 1.0);
     const double distinct = DistinctBytes() * blocks / blocks_;
     const double from_l2 = blocks * slice_k_ * (a_bytes_ + b_bytes_ / (1 + plan_.multicast));
@@ -136,7 +137,7 @@ class Model {
   // where the last tile has less to load than the first, and over a stream that is several times L2's size.
   double Drift(double blocks, double distinct) const {
     const auto width = [&](int64_t row, int64_t col) {
-      return 1.0 * std::min<int64_t>(p_.m - row * plan_.tile_rows, plan_.tile_rows) +
+      return 1.0 * std::clamp<int64_t>(p_.m - row * plan_.tile_rows, 0, plan_.tile_rows) +
              std::min<int64_t>(p_.n - col * plan_.tile_cols, plan_.tile_cols);
     };
     const double uneven = 1 - width(g_.tiles_m - 1, g_.tiles_n - 1) / width(0, 0);
@@ -150,7 +151,7 @@ class Model {
     if (!ReadsCodes(plan_.kernel)) return 0;
     const double sharing = std::min<double>(resident, std::ceil(blocks_ / device_.multiprocessors));
     return (sharing - 1) * c_[kCodePrologue] + FirstLap() * c_[kCodeStage] +
-           plan_.k_warps * plan_.cluster * c_[kCodeSource] + plan_.workspace * c_[kCodeWorkspace] - c_[kCodeHeadStart];
+           plan_.k_warps * cluster_ * c_[kCodeSource] + plan_.workspace * c_[kCodeWorkspace] - c_[kCodeHeadStart];
   }
 
   double FirstLap() const { return std::min<double>(plan_.stages, slice_k_ / plan_.stage_k); }
@@ -196,19 +197,28 @@ class Model {
   double Finish() const {
     const double bytes = 1.0 * plan_.tile_rows * plan_.tile_cols * SizeOf(p_.accumulator());
     const bool scattered = !plan_.workspace && p_.epilogue.out.row_stride > 1;
-    double time = Transfer(bytes / plan_.cluster, c_[scattered ? kScatterRate : kStoreRate]);
+    double time = Transfer(bytes / cluster_, c_[scattered ? kScatterRate : kStoreRate]);
     if (plan_.multicast) time += c_[kLatency];
     if (!TileOf(p_, plan_).total_in_registers())
       time += Transfer((plan_.runs - 1) * bytes * plan_.k_warps, c_[kStoreRate]);
     if (g_.exit != Exit::kThroughShared) return time;
 
     const int fragments = CeilDiv(plan_.tile_rows, kFragmentRows) * CeilDiv(plan_.tile_cols, kFragmentCols);
-    const int warps = g_.threads / 32, rounds = CeilDiv(CeilDiv(fragments, plan_.cluster), warps);
+    const int warps = g_.threads / 32, rounds = CeilDiv(CeilDiv(fragments, cluster_), warps);
     time += c_[kPut] * fragments * plan_.k_warps / (warps - kLoadWarps);
-    time += c_[kCollect] * rounds * (plan_.workspace ? 0.5 : 1 + plan_.mirror);
-    if (plan_.cluster == 1) return time;
-    const double remote = bytes * plan_.k_warps * (1 - 1.0 / plan_.cluster);
+    time += c_[kCollect] * rounds * (plan_.workspace ? 0.5 : 1 + (plan_.mirror || p_.stack.gated));
+    time += LateTerms();
+    if (cluster_ == 1) return time;
+    const double remote = bytes * plan_.k_warps * (1 - 1.0 / cluster_);
     return time + g_.sums_overlaps * c_[kLatency] + Transfer(remote, c_[kStoreRate]);
+  }
+
+  // The loading warps fetch the epilogue's operands after they have asked for their last stage. If that had to wait for
+  // room in the ring, only the ring's last lap hides the fetch.
+  double LateTerms() const {
+    const double share = FirstLap() * plan_.stage_k / slice_k_, fetch = p_.epilogue.operands() * c_[kLatency];
+    if (plan_.workspace || share >= 1) return 0;
+    return std::clamp(fetch + 2 * c_[kLatency] - Memory(DistinctBytes() * share), 0.0, fetch);
   }
 
   double ReduceKernel() const {
@@ -225,6 +235,7 @@ class Model {
   const Plan& plan_;
   const Geometry& g_;
   const Costs& c_;
+  const int cluster_;
   const double blocks_, slice_k_;
   const double rows_, cols_;        // Of an average tile, without what hangs over the edge.
   const double loads_b_;            // The share of blocks that load B: those on the diagonal of a Gram matrix do not.

@@ -7,6 +7,7 @@
 #include "ffi/layout/partition.h"
 #include "ffi/layout/reject.h"
 #include "ffi/planner/candidates.h"
+#include "ffi/planner/cost.h"
 #include "ffi/planner/cpu.h"
 
 namespace splitk {
@@ -68,6 +69,15 @@ Plan MakePlan(const Problem& problem, const Device& device, int64_t workspace_by
   if (!device.gpu) return CpuCandidates(problem, workspace_bytes).front();
   const std::vector<Plan> plans = GpuCandidates(problem, device, workspace_bytes);
   return *std::min_element(plans.begin(), plans.end(), Faster);
+}
+
+Plan PlanOfStack(const Problem& joined, std::span<const Problem> parts,
+                 const std::function<Plan(const Problem&)>& choose) {
+  Plan together = choose(joined);
+  double in_turn = joined.stack.gated ? kFittedCosts[kLaunch] : 0;
+  for (const Problem& part : parts) in_turn += choose(part).microseconds;
+  together.apart |= in_turn < together.microseconds;
+  return together;
 }
 
 }  // namespace splitk

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,5 +21,9 @@ std::vector<Plan> Candidates(const Problem& problem, const Device& device, int64
 
 // The candidate with the least estimated time. A pure function of its arguments.
 Plan MakePlan(const Problem& problem, const Device& device, int64_t workspace_bytes);
+
+// The plan of a joined stack, which says `apart` if its parts are faster in turn. `choose` stands for MakePlan.
+Plan PlanOfStack(const Problem& joined, std::span<const Problem> parts,
+                 const std::function<Plan(const Problem&)>& choose);
 
 }  // namespace splitk

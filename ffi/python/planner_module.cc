@@ -81,15 +81,14 @@ void BindCallClasses(nb::module_& module) {
       .def(
           "__init__",
           [](LoadArrays* self, const std::string& type, std::vector<Array> blocks, Optional shift, Optional weights,
-             Optional scales, Optional zeros, std::optional<std::vector<int64_t>> block,
-             std::vector<Array> later_scales, std::vector<Array> later_zeros) {
+             Optional scales, Optional zeros, std::optional<std::vector<int64_t>> block) {
             const DType parsed = ParseType(type);
-            new (self) LoadArrays{
-                parsed,           std::move(blocks), std::move(shift),        std::move(weights),    std::move(scales),
-                std::move(zeros), std::move(block),  std::move(later_scales), std::move(later_zeros)};
+            new (self)
+                LoadArrays{parsed,           std::move(blocks), std::move(shift), std::move(weights), std::move(scales),
+                           std::move(zeros), std::move(block)};
           },
           "type"_a, "blocks"_a = nb::list(), "shift"_a = nb::none(), "weights"_a = nb::none(), "scales"_a = nb::none(),
-          "zeros"_a = nb::none(), "block"_a = nb::none(), "later_scales"_a = nb::list(), "later_zeros"_a = nb::list());
+          "zeros"_a = nb::none(), "block"_a = nb::none());
   nb::class_<GroupArrays>(module, "Groups")
       .def(nb::init<int64_t, Array, Optional>(), "label"_a, "sizes"_a, "offset"_a = nb::none());
 
@@ -100,7 +99,7 @@ void BindCallClasses(nb::module_& module) {
           [](Call* self, const std::string& kind, const Array& a, const Array& out, Optional b, Optional alpha,
              Optional beta, Optional c, Optional bias, double alpha_value, double beta_value, int64_t activation,
              bool highest, bool symmetric, int64_t slices, int64_t reduction, int64_t swizzle, bool batch_invariant,
-             OptionalLoad a_load, OptionalLoad b_load, std::optional<GroupArrays> groups, bool stacked) {
+             OptionalLoad a_load, OptionalLoad b_load, std::optional<GroupArrays> groups) {
             new (self) Call{Parse("kind", kind, Kind::kReduce),
                             {a, b, out, alpha, beta, c, bias},
                             alpha_value,
@@ -113,14 +112,22 @@ void BindCallClasses(nb::module_& module) {
                             symmetric,
                             batch_invariant,
                             {a_load.value_or(LoadArrays{}), b_load.value_or(LoadArrays{})},
-                            groups.value_or(GroupArrays{}),
-                            stacked};
+                            groups.value_or(GroupArrays{})};
           },
           "kind"_a, nb::kw_only(), "a"_a, "out"_a, "b"_a = nb::none(), "alpha"_a = nb::none(), "beta"_a = nb::none(),
           "c"_a = nb::none(), "bias"_a = nb::none(), "alpha_value"_a = 1.0, "beta_value"_a = 1.0, "activation"_a = 0,
           "highest"_a = false, "symmetric"_a = false, "slices"_a = 0, "reduction"_a = 0, "swizzle"_a = 0,
-          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none(), "groups"_a = nb::none(),
-          "stacked"_a = false);
+          "batch_invariant"_a = false, "a_load"_a = nb::none(), "b_load"_a = nb::none(), "groups"_a = nb::none());
+  module.def(
+      "stack",
+      [](const std::vector<Call>& products, bool gated) {
+        if (products.empty()) Reject("a stack has at least one product");
+        Call call = products.front();
+        call.later.assign(products.begin() + 1, products.end());
+        call.gated = gated;
+        return call;
+      },
+      "products"_a, "gated"_a = false);
 }
 
 void BindPlanClasses(nb::module_& module) {
@@ -170,7 +177,7 @@ void BindPlanClasses(nb::module_& module) {
 // A stacked call is planned as one problem, or else as its first.
 Problem DescribeForPlanner(const Call& call, bool join = true) {
   const std::vector<Problem> problems = DescribeEach(call);
-  const Problem problem = (join ? Joined(problems) : std::nullopt).value_or(problems.front());
+  const Problem problem = (join ? Joined(problems, call.gated) : std::nullopt).value_or(problems.front());
   if (problem.kind == Kind::kReduce) Reject("reduce has no plan");
   if (problem.empty()) Reject("an empty result has no plan");
   return problem;
@@ -274,8 +281,10 @@ void Bind(nb::module_& module) {
   module.def(
       "plan",
       [](const Call& call, const Device& device, int64_t workspace_bytes) {
-        const Plan plan = MakePlan(DescribeForPlanner(call, device.gpu), device, workspace_bytes);
-        return plan.apart ? MakePlan(DescribeForPlanner(call, false), device, workspace_bytes) : plan;
+        const auto choose = [&](const Problem& p) { return MakePlan(p, device, workspace_bytes); };
+        const Problem problem = DescribeForPlanner(call, device.gpu);
+        const Plan plan = problem.stack.present() ? PlanOfStack(problem, DescribeEach(call), choose) : choose(problem);
+        return plan.apart ? choose(DescribeForPlanner(call, false)) : plan;
       },
       "call"_a, "device"_a, "workspace_bytes"_a);
   module.def(

@@ -23,7 +23,6 @@ class Call:
         block: How many of a scaled factor's rows, and how much of K, share a scale.
         unusual: The GPU has only its general loop for this format of codes and scales.
         before: The steps in JAX that turn the product that was asked for into this one.
-        stacked: How many matrices like `b` it has. The layout has them all, and the product is that of the first.
     """
 
     product: Product
@@ -34,7 +33,6 @@ class Call:
     block: tuple[int, int] = (1, 1)
     unusual: bool = False
     before: tuple[Preparation, ...] = ()
-    stacked: int = 1
 
     @property
     def extents(self) -> tuple[Size, Size]:

@@ -46,20 +46,17 @@ def emit(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, 
     """Computes the product with one custom call. Constant alpha and beta travel as attributes."""
     if call.empty:
         return jnp.zeros(call.product.shape(operands), call.product.dtype)
-    return _as_result(call, _launch(call, _as_viewed(call, operands, constants), constants), operands)
+    (out,) = _launch([call], [_as_viewed(call, operands, constants)], constants)
+    return _as_result(call, out, operands)
 
 
-def emit_stacked(whole: Call, calls: Sequence[Call], operands: Sequence[Mapping[str, jax.Array]]) -> list[jax.Array]:
-    """The result of each of the calls that `whole` stands for."""
-    arrays = _as_viewed(calls[0], operands[0], {})
-    for index in range(1, len(calls)):
-        arrays |= {
-            f"{role}.{index}": x for role, x in _as_viewed(calls[index], operands[index], {}).items() if role != "a"
-        }
-    parts = lax.split(
-        _launch(whole, arrays, {}), [call.layout.n for call in calls], whole.layout.views["out"].axes.index(N)
-    )
-    return list(map(_as_result, calls, parts, operands))
+def emit_stacked(calls: Sequence[Call], operands: Sequence[Mapping[str, jax.Array]], *, gated: bool) -> list[jax.Array]:
+    """The results of products with one `a`, from one custom call. If `gated`, the first multiplies the second."""
+    arrays = [_as_viewed(call, own, {}) for call, own in zip(calls, operands, strict=True)]
+    for later in arrays[1:]:
+        del later["a"]
+    activations = np.array([ACTIVATIONS.index(call.product.activation) for call in calls], np.int64)
+    return list(map(_as_result, calls, _launch(calls, arrays, {}, activations=activations, gated=gated), operands))
 
 
 def _as_viewed(call: Call, operands: Mapping[str, jax.Array], constants: Mapping[str, float]) -> dict[str, jax.Array]:
@@ -72,21 +69,37 @@ def _as_viewed(call: Call, operands: Mapping[str, jax.Array], constants: Mapping
     return arrays | {b: arrays[a] for a, b in product.twins if call.symmetric}
 
 
-def _launch(call: Call, arrays: Mapping[str, jax.Array], constants: Mapping[str, float]) -> jax.Array:
-    results = [jax.ShapeDtypeStruct(_real_shape(call, "out"), call.types.for_result(call.product))]
-    if call.product.kind == "gemm":
-        results.append(jax.ShapeDtypeStruct((call.workspace_bytes,), np.uint8))
-    target, naming = _version(call, arrays)
-    options = {name: np.int64(value) if type(value) is int else value for name, value in _options(call).items()}
-    out, *_ = jax.ffi.ffi_call(target, results)(
-        *arrays.values(),
-        axes=np.array([axis for role in (*arrays, "out") for axis in call.layout.views[role].axes], np.int64),
+def _launch(
+    calls: Sequence[Call], arrays: Sequence[Mapping[str, jax.Array]], constants: Mapping[str, float], **more: Any
+) -> list[jax.Array]:
+    """`arrays` has the operands of each of the calls."""
+    first, room = calls[0], _workspace_bytes(calls)
+    outs = [jax.ShapeDtypeStruct(_real_shape(call, "out"), call.types.for_result(call.product)) for call in calls]
+    workspace = [jax.ShapeDtypeStruct((room,), np.uint8)] if first.product.kind == "gemm" else []
+    views = [call.layout.views[role] for call, own in zip(calls, arrays, strict=True) for role in own]
+    views += [call.layout.views["out"] for call in calls]
+    named = {_suffixed(role, index): x for index, own in enumerate(arrays) for role, x in own.items()}
+    target, naming = _version(first, named, len(calls))
+    options = {name: np.int64(value) if type(value) is int else value for name, value in _options(first).items()}
+    results = jax.ffi.ffi_call(target, outs + workspace)(
+        *named.values(),
+        axes=np.array([axis for view in views for axis in view.axes], np.int64),
         alpha=np.float64(constants.get("alpha", 1)),
         beta=np.float64(constants.get("beta", 1)),
         **naming,
         **options,
-    )
-    return out if _may_overlap(call, out) else lax.optimization_barrier(out)
+        **more,
+    )[: len(calls)]
+    return list(results if _may_overlap(first, room, results) else lax.optimization_barrier(results))
+
+
+def _suffixed(name: str, index: int) -> str:
+    return f"{name}.{index}" if index else name
+
+
+def _workspace_bytes(calls: Sequence[Call]) -> Size:
+    """The products of a stack use it in turn, if at all."""
+    return max(call.workspace_bytes for call in calls) if calls[0].product.kind == "gemm" else 0
 
 
 def _as_result(call: Call, out: jax.Array, operands: Mapping[str, Shaped]) -> jax.Array:
@@ -102,16 +115,21 @@ def _as_result(call: Call, out: jax.Array, operands: Mapping[str, Shaped]) -> ja
 
 def native_plan(call: Call, operands: Mapping[str, Shaped], device: _planner.Device) -> _planner.Plan:
     """The plan that the handler would pick on `device`. Raises a ValueError if the options cannot be honoured."""
-    workspace_bytes = known(call.workspace_bytes, 2**40) if call.product.kind == "gemm" else 0
-    return _planner.plan(native_call(call, operands), device, workspace_bytes)
+    return _planner.plan(native_call(call, operands), device, known(_workspace_bytes([call]), 2**40))
+
+
+def native_plan_of_stack(
+    calls: Sequence[Call], operands: Sequence[Mapping[str, Shaped]], device: _planner.Device, *, gated: bool
+) -> _planner.Plan:
+    stack = _planner.stack(list(map(native_call, calls, operands)), gated)
+    return _planner.plan(stack, device, _workspace_bytes(calls))
 
 
 def native_call(call: Call, operands: Mapping[str, Shaped]) -> _planner.Call:
     product = call.product
     arrays: dict[str, Any] = {}
     types = _operand_types(call, operands, {}) | {"out": call.types.for_result(product)}
-    later = {role: [f"{role}.{index}" for index in range(1, call.stacked)] for role in ("b", *product.tables)}
-    for role, dtype in (types | {x: types[role] for role, names in later.items() for x in names}).items():
+    for role, dtype in types.items():
         axes = list(zip(_real_shape(call, role), call.layout.views[role].axes, strict=True))
         if role in call.as_complex:
             axes.append(axes.pop(*_doubled_axes(call, role)))
@@ -122,15 +140,12 @@ def native_call(call: Call, operands: Mapping[str, Shaped]) -> _planner.Call:
         blocks = [arrays.pop(role) for role in load.blocks[1:]]
         shift, weights = arrays.pop(load.shift, None), arrays.pop(load.weights, None)
         arrays[f"{load.factor}_load"] = _planner.Load(load.dtype.name, blocks, shift, weights)
-    blocks, *further = ([arrays.pop(name) for name in names] for names in later.values())
     if scaling := product.scaling:
         scales, zeros, name = arrays.pop(scaling.scales), arrays.pop(scaling.zeros, None), _scaled_type(call).name
-        arrays[f"{scaling.factor}_load"] = _planner.Load(name, blocks, None, None, scales, zeros, call.block, *further)
-    elif blocks:
-        arrays["b_load"] = _planner.Load(types["b"].name, blocks)
+        arrays[f"{scaling.factor}_load"] = _planner.Load(name, scales=scales, zeros=zeros, block=call.block)
     if product.ragged:
         arrays["groups"] = _planner.Groups(call.cut, arrays.pop(GROUP_SIZES), arrays.pop(GROUP_OFFSET, None))
-    return _planner.Call(product.kind, **arrays, **_options(call), stacked=call.stacked > 1)
+    return _planner.Call(product.kind, **arrays, **_options(call))
 
 
 def _scaled_type(call: Call) -> np.dtype:
@@ -138,15 +153,15 @@ def _scaled_type(call: Call) -> np.dtype:
     return call.types.factors["ab".index(call.product.scaling.factor)]
 
 
-def _version(call: Call, arrays: Mapping[str, jax.Array]) -> tuple[str, dict[str, Any]]:
+def _version(call: Call, arrays: Mapping[str, jax.Array], results: int) -> tuple[str, dict[str, Any]]:
     """The earliest target that can express the call, and the attributes that tell it which operand is which."""
     product = call.product
-    if product.is_dense and not product.loads and not call.as_complex and call.stacked == 1:
+    if product.is_dense and not product.loads and not call.as_complex and results == 1:
         present = sum(1 << bit for bit, role in enumerate(EPILOGUE_ROLES) if role in arrays)
         return TARGETS[product.kind], {"operands": np.int64(present)}
     attributes: dict[str, Any] = {
         "operands": " ".join(arrays),
-        "results": "out workspace",
+        "results": " ".join([*(_suffixed("out", index) for index in range(results)), "workspace"]),
         "bits": np.array([jax.dtypes.itemsize_bits(x.dtype) for x in arrays.values()], np.int64),
         **{f"{load.factor}_type": load.dtype.name for load in product.loads},
     }
@@ -155,7 +170,7 @@ def _version(call: Call, arrays: Mapping[str, jax.Array]) -> tuple[str, dict[str
         attributes[f"{product.scaling.factor}_block"] = np.array(call.block, np.int64)
     if product.ragged:
         attributes["ragged"] = np.int64(call.cut)
-    return VERSION_2, attributes | ({"stacked": True} if call.stacked > 1 else {})
+    return VERSION_2, attributes
 
 
 def _doubled_axes(call: Call, role: str) -> list[int]:
@@ -172,7 +187,7 @@ def _is_split(call: Call, role: str, x: jax.Array) -> bool:
     return is_complex(x.dtype) and role not in call.as_complex
 
 
-def _may_overlap(call: Call, out: jax.Array) -> bool:
+def _may_overlap(call: Call, workspace_bytes: Size, results: Sequence[jax.Array]) -> bool:
     """Whether XLA may fuse the call with an update in place, which can put the result over an operand.
 
     The GPU's handler then writes it to the workspace first. That takes room, and options that can do without it.
@@ -180,7 +195,7 @@ def _may_overlap(call: Call, out: jax.Array) -> bool:
     config = call.product.config
     if call.product.kind != "gemm" or config.slices is not None or config.reduction != "auto":
         return False
-    spare = call.workspace_bytes - out.size * out.itemsize
+    spare = workspace_bytes - sum(out.size * out.itemsize for out in results)
     return isinstance(spare, int) and spare >= 0
 
 

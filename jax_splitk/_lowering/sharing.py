@@ -1,7 +1,7 @@
 """Decides which of some independent products become one custom call."""
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from jax_splitk import _planner
 from jax_splitk._lowering.call import Call
@@ -14,18 +14,14 @@ from jax_splitk._product.origins import Absorbed
 # Up to here the GPU's fused kernel takes at most 1.5x the time of one read, and so less than two.
 _MOST_COLUMNS = 64
 
+Shared = tuple[list[tuple[Merged, Call]], list[Stack]]
 
-def shared_calls(products: Sequence[Absorbed], platform: str) -> tuple[list[tuple[Merged, Call]], list[Stack]]:
+
+def shared_calls(products: Sequence[Absorbed], gates: Mapping[int, int], platform: str) -> Shared:
     """Those that share a read, and those that share only a launch. Each product is part of at most one."""
     merged = _shared_reads(products, platform)
     taken = {index for x, _ in merged for index in x.parts}
-    return merged, stacks({index: x for index, x in enumerate(products) if index not in taken}, platform)
-
-
-def partners(products: Sequence[Absorbed], platform: str) -> list[set[int]]:
-    """The numbers of the products in each shared call."""
-    merged, stacked = shared_calls(products, platform)
-    return [set(x.parts) for x, _ in merged] + [set(x.members) for x in stacked]
+    return merged, stacks({index: x for index, x in enumerate(products) if index not in taken}, gates, platform)
 
 
 def _shared_reads(products: Sequence[Absorbed], platform: str) -> list[tuple[Merged, Call]]:

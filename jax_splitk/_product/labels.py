@@ -23,6 +23,8 @@ DimensionNumbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int
 
 SLICE = "s"  # The label of the slice axis: in the result of `partials`, and summed by `reduce`.
 EPILOGUE_ROLES = ("alpha", "beta", "c", "bias")
+GATE = "gate"  # Another product's result, which multiplies this one's last of all. Only `rewrite` makes one.
+LATER_ROLES = (*EPILOGUE_ROLES, GATE)
 GROUP_ROLES = GROUP_SIZES, GROUP_OFFSET = "group_sizes", "group_offset"
 
 
@@ -174,7 +176,7 @@ class Product:
 
     @property
     def has_epilogue(self) -> bool:
-        return self.activation is not None or any(role in EPILOGUE_ROLES for role, _ in self.inputs)
+        return self.activation is not None or any(role in LATER_ROLES for role, _ in self.inputs)
 
     @property
     def joined(self) -> str:
@@ -266,10 +268,16 @@ class Product:
 
     def bare(self, dtype: np.dtype, *, keeping: Sequence[str] = ()) -> "Product":
         """The sum alone, or with some epilogue operands, in `dtype`."""
-        inputs = tuple((role, labels) for role, labels in self.inputs if role in keeping or role not in EPILOGUE_ROLES)
+        inputs = tuple((role, labels) for role, labels in self.inputs if role in keeping or role not in LATER_ROLES)
         present = "".join(labels for _, labels in inputs) + SLICE
         changes = {"inputs": inputs, "dtype": dtype, "activation": None, "written": ()}
         return self.with_result(keep(self.out, present)).replace(**changes)
+
+    def before_gate(self) -> "Product":
+        if GATE not in self.labels:
+            return self
+        steps = tuple(step for step in self.written if step[0] != GATE)
+        return self.bare(self.dtype, keeping=EPILOGUE_ROLES).replace(activation=self.activation, written=steps)
 
 
 def fresh_labels(taken: str = "") -> Iterator[str]:

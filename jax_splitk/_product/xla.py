@@ -11,7 +11,7 @@ from jax import lax
 from jax_splitk._product import ragged
 from jax_splitk._product.axes import arranged, repeated
 from jax_splitk._product.dtypes import F32, complex_type, epilogue_type, holds, is_complex, narrowest_holder
-from jax_splitk._product.labels import EPILOGUE_ROLES, Product, drop, relabel, union
+from jax_splitk._product.labels import EPILOGUE_ROLES, GATE, LATER_ROLES, Product, drop, relabel, union
 from jax_splitk._product.scaling import without_scaling
 
 ACTIVATE: dict[str | None, Callable[[jax.Array], jax.Array]] = {
@@ -74,9 +74,9 @@ def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[st
     result = align(product, total, labels)
     for step, dtype in product.written:
         result = convert(result, dtype)
-        if step in EPILOGUE_ROLES:
+        if step in LATER_ROLES:
             term = align(product, convert(operands[step], dtype), product.labels[step])
-            result = result * term if step == "alpha" else result + term
+            result = result * term if step in ("alpha", GATE) else result + term
         elif step == "activation":
             result = ACTIVATE[product.activation](result)
     if product.has_epilogue and not product.written:
@@ -90,6 +90,13 @@ def finish(product: Product, total: jax.Array, labels: str, operands: Mapping[st
             result += terms["bias"]
         result = ACTIVATE[product.activation](result)
     return broadcast(product, convert(result, product.dtype), product.shape(operands))
+
+
+def through_gate(product: Product, x: jax.Array, operands: Mapping[str, jax.Array]) -> jax.Array:
+    """The product's result, where `x` is that of `product.before_gate()`."""
+    if GATE not in product.labels:
+        return x
+    return align(product, x, product.before_gate().out) * align(product, operands[GATE], product.labels[GATE])
 
 
 def epilogue_terms(product: Product, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

@@ -1,7 +1,7 @@
 """Which equation of one jaxpr makes each variable, and which read it."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jax import lax
@@ -41,6 +41,18 @@ class Graph:
     def only_user(self, var: Var) -> JaxprEqn | None:
         """If one equation reads it, once, and nothing else does."""
         return self.users[var][0] if len(self.users[var]) == 1 else None
+
+    def depends_on(self, atom: Any, sources: Collection[Var]) -> bool:
+        """Or is one of them. Each is the result of an equation."""
+        first = min(self.places[self._makers[var]] for var in sources)
+        queue, seen = variables([atom]), set()
+        for var in queue:
+            if var in sources:
+                return True
+            if (eqn := self.maker(var)) and self.places[eqn] > first and eqn not in seen:
+                seen.add(eqn)
+                queue += variables(eqn.invars)
+        return False
 
     def descendants(self, var: Var, most: int) -> list[JaxprEqn]:
         """The nearest equations that depend on it, in the program's order."""

@@ -2,6 +2,9 @@
 
 XLA would fuse these into its own dot, but has to launch them after a custom call. The product records the steps as they
 were written, so nothing changes where no kernel runs it.
+
+The products of a stack must not come to need each other's results. The exception is a last multiplication of one by
+another, a gate, which their common call does.
 """
 
 import dataclasses
@@ -17,13 +20,13 @@ from jax_splitk._lowering.route import PLATFORMS, may_fall_back
 from jax_splitk._lowering.tables import as_alpha
 from jax_splitk._product.dtypes import BF16, F16, F32, F64, I32, holds
 from jax_splitk._product.history import making_of, without_unit_axes
-from jax_splitk._product.labels import EPILOGUE_ROLES, Product, avals_of, explicit_sharding
+from jax_splitk._product.labels import EPILOGUE_ROLES, GATE, LATER_ROLES, Product, avals_of, explicit_sharding
 from jax_splitk._rewrite import groups, inlining, substitute
 from jax_splitk._rewrite.activations import activation_of
 from jax_splitk._rewrite.dataflow import Graph, moved_axes, variables
 from jax_splitk._rewrite.substitute import Move, is_unreduced
 from jax_splitk._rules.jaxpr_values import Scope
-from jax_splitk._rules.planning import absorb_equation, best_route
+from jax_splitk._rules.planning import absorb_equation, best_route, calls_shared_by
 from jax_splitk._rules.primitive import product_p
 
 # For each type of sum, the types that a kernel's epilogue reads and writes.
@@ -85,8 +88,12 @@ class _Search:
             if move.eqn.params["product"].scaling:  # It reads arrays that its dot did not.
                 self._keep([atom for eqn in (*move.before, move.eqn) for atom in eqn.invars])
         self._gains: dict[JaxprEqn, bool] = {}
+        self._extended: set[JaxprEqn] = set()  # Of the products in stacks.
+        self._possible_gates: dict[Var, Var] = {}  # From a product's result with its epilogue to that of its sum.
 
     def extend(self, dot: JaxprEqn, move: Move) -> Move | None:
+        if dot in self._extended:
+            return None
         steps = list(self._steps(dot, move.eqn))
         # XLA fuses a widening into whatever reads it, and a wider result would take more memory.
         types = [x.dtype for x in avals_of(*move.eqn.outvars, *(step.result for step in steps))]
@@ -95,6 +102,10 @@ class _Search:
         if all(step.name == "cast" for step in steps) or not self._may_gain(move.eqn):
             return None
         self._written.add(steps[-1].result)
+        if self._stacks.get(total := move.eqn.outvars[0]):
+            self._extended.add(dot)
+            if steps[-1].name != GATE:
+                self._possible_gates[steps[-1].result] = total
         self._keep([step.operand.atom for step in steps if step.operand])
         checks = self._graph.checks[move.eqn.outvars[0]]
         return _with_steps(dataclasses.replace(move, folded=(*move.folded, *checks)), steps)
@@ -109,15 +120,33 @@ class _Search:
         (first,), free = avals_of(x), ["alpha", "c", "bias", "activation"]
         if product.scaling and as_alpha(absorb_equation(eqn, self._scope)):
             free.remove("alpha")  # Lowering puts the scales there, which opens all the kernels to the codes.
-        while step := self._step(x, dot, product, free):
+        while step := self._gate(x, eqn) or self._step(x, dot, product, free):
             (aval,) = avals_of(step.result)
             alike = aval.shape == first.shape and explicit_sharding(aval) == explicit_sharding(first)
             if not alike or aval.dtype not in _TYPES[product.preferred] or any(x.ctx != dot.ctx for x in step.eqns):
                 return
+            if step.name in EPILOGUE_ROLES and step.operand and self._needs_its_stack(step.operand.atom, eqn):
+                return
             yield step
+            if step.name == GATE:
+                return
             x = step.result
             if step.name != "cast":
                 free = [] if step.activation else [name for name in free if name not in ("alpha", step.name)]
+
+    def _gate(self, x: Var, eqn: JaxprEqn) -> _Step | None:
+        user = self._graph.only_user(x)
+        if user is None or user.primitive is not lax.mul_p:
+            return None
+        (other,) = (atom for atom in user.invars if atom is not x)
+        if other not in variables(user.invars) or len({(y.shape, y.dtype) for y in avals_of(x, other)}) > 1:
+            return None
+        stacked = self._possible_gates.get(other, other) in self._stacks.get(eqn.outvars[0], ())
+        return _Step(GATE, [user], _Operand(other, tuple(eqn.params["product"].out))) if stacked else None
+
+    def _needs_its_stack(self, atom: Any, eqn: JaxprEqn) -> bool:
+        stack = self._stacks.get(eqn.outvars[0])
+        return bool(stack and self._graph.depends_on(atom, stack))
 
     def _step(self, x: Var, dot: JaxprEqn, product: Product, free: list[str]) -> _Step | None:
         (aval,), user = avals_of(x), self._graph.only_user(x)
@@ -168,11 +197,13 @@ class _Search:
         return not making_of(value, value) or dot in self._graph.descendants(atom, _LONGEST_BLOCK)
 
     def _may_gain(self, eqn: JaxprEqn) -> bool:
-        """Whether it has a call of its own on some platform. One that shares a call can have no epilogue."""
+        """Whether some platform has a call for it. One that shares a read can have no epilogue."""
+        if eqn.outvars[0] in self._stacks:
+            return bool(self._stacks[eqn.outvars[0]])
         if eqn not in self._gains:
             has_a_call = map(functools.partial(self._has_a_call, eqn), PLATFORMS)
             strict = not may_fall_back(eqn.params["product"])
-            self._gains[eqn] = (strict or any(has_a_call)) and eqn.outvars[0] not in self._shared
+            self._gains[eqn] = strict or any(has_a_call)
         return self._gains[eqn]
 
     def _has_a_call(self, eqn: JaxprEqn, platform: str) -> bool:
@@ -184,14 +215,19 @@ class _Search:
         return Scope(self._jaxpr.replace(eqns=substitute.apply(self._jaxpr, self._jaxpr.eqns, self._moves)))
 
     @functools.cached_property
-    def _shared(self) -> set[Var]:
-        _, found = groups.gather(self._jaxpr, self._scope.jaxpr.eqns)
-        return {eqn.outvars[0] for group in found for eqn in group}
+    def _stacks(self) -> dict[Var, list[Var]]:
+        """For the result of each product in a group, those of them all. They are none where some share a read."""
+        stacks: dict[Var, list[Var]] = {}
+        for group in groups.gather(self._jaxpr, self._scope.jaxpr.eqns)[1]:
+            shares_a_read = any(calls_shared_by(group, self._scope, platform)[0] for platform in PLATFORMS)
+            results = [eqn.outvars[0] for eqn in group]
+            stacks |= dict.fromkeys(results, [] if shares_a_read else results)
+        return stacks
 
 
 def in_words(product: Product) -> str:
     """The steps that have been folded, for a report."""
-    names = {"alpha": "a factor", "c": "an addend", "bias": "a bias", "activation": product.activation}
+    names = {"alpha": "a factor", "c": "an addend", "bias": "a bias", "activation": product.activation, GATE: "a gate"}
     return ", ".join(filter(None, (names.get(step) for step, _ in product.written)))
 
 
@@ -199,10 +235,11 @@ def _with_steps(move: Move, steps: list[_Step]) -> Move:
     product, before = move.eqn.params["product"], list(move.before)
     operands = {step.name: step.operand for step in steps if step.operand}
     inputs, invars = list(product.inputs), list(move.eqn.invars)
-    for role in filter(operands.__contains__, EPILOGUE_ROLES):
+    for role in filter(operands.__contains__, LATER_ROLES):
         atom, labels = operands[role].atom, operands[role].labels
         inputs.append((role, "".join(labels)))
-        invars.append(inlining.reshape(atom, without_unit_axes(atom.aval.shape), move.eqn, before))
+        shape = without_unit_axes(atom.aval.shape)
+        invars.append(atom if role == GATE else inlining.reshape(atom, shape, move.eqn, before))
 
     (result,) = avals_of(steps[-1].result)
     product = product.replace(

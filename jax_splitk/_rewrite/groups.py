@@ -5,16 +5,16 @@ The platform is not known yet, so each stays an equation of its own, and lowerin
 
 import collections
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jax_splitk._lowering.route import PLATFORMS, may_fall_back
-from jax_splitk._lowering.sharing import partners
 from jax_splitk._lowering.stacking import may_stack
 from jax_splitk._product.labels import avals_of, drop
+from jax_splitk._rewrite.dataflow import variables
 from jax_splitk._rules.jaxpr_values import Scope
-from jax_splitk._rules.planning import absorb_equation
+from jax_splitk._rules.planning import calls_shared_by, gate_of
 from jax_splitk._rules.primitive import product_p
 
 # These keep the search, and the lowering of a group, in proportion to the size of the program.
@@ -67,41 +67,52 @@ def _kind(eqn: JaxprEqn) -> Hashable:
 
 
 def _independent(window: Sequence[JaxprEqn], kinds: dict[JaxprEqn, Hashable]) -> list[JaxprEqn]:
-    """The first equation, and the products of its kind that need no result of each other."""
+    """The first equation, and the products of its kind that need no result of each other, except as a gate."""
     members, made = [window[0]], set(window[0].outvars)
     for eqn in window[1:]:
         if eqn.primitive is product_p and eqn.params["product"].group:
             break  # Passing another group could take it apart.
-        if _reads(eqn, made):
+        if _reads(eqn, made) and not _is_gated_by(eqn, members, made):
             if eqn.effects:  # It could not be put off past other effects.
                 break
             made.update(eqn.outvars)
         elif kinds.get(eqn) == kinds[window[0]] and len(members) < _MOST_MEMBERS:
             members.append(eqn)
             made.update(eqn.outvars)
+        elif _reads(eqn, made):
+            made.update(eqn.outvars)
     return members
+
+
+def _is_gated_by(eqn: JaxprEqn, members: Sequence[JaxprEqn], made: set[Var]) -> bool:
+    """Whether its gate is a member's result, and is all that it needs of `made`."""
+    gate = gate_of(eqn) if eqn.primitive is product_p else None
+    needed = [var for var in variables(eqn.invars) if var in made]
+    return needed == [gate] and any(gate in member.outvars for member in members)
 
 
 def _sharing(eqns: Sequence[JaxprEqn], scope: Scope) -> list[JaxprEqn]:
     """Those that some platform would merge with the first, if any."""
     if len(eqns) < 2:
         return []
-    products = [absorb_equation(eqn, scope) for eqn in eqns]
-    found = [numbers for platform in PLATFORMS for numbers in partners(products, platform)]
+    found: list[Collection[int]] = []
+    for platform in PLATFORMS:
+        reads, stacks = calls_shared_by(eqns, scope, platform)
+        found += [*(merged.parts for merged, _ in reads), *(stack.members for stack in stacks)]
     return [eqns[index] for index in sorted({index for parts in found if 0 in parts for index in parts})]
 
 
 def _dependents(window: Sequence[JaxprEqn], members: Sequence[JaxprEqn]) -> list[JaxprEqn]:
     made, found = {var for eqn in members for var in eqn.outvars}, []
     for eqn in window:
-        if _reads(eqn, made):
+        if _reads(eqn, made) and eqn not in members:
             found.append(eqn)
             made.update(eqn.outvars)
     return found
 
 
-def _reads(eqn: JaxprEqn, variables: set[Var]) -> bool:
-    return any(isinstance(atom, Var) and atom in variables for atom in eqn.invars)
+def _reads(eqn: JaxprEqn, made: set[Var]) -> bool:
+    return not made.isdisjoint(variables(eqn.invars))
 
 
 def _in_group(eqn: JaxprEqn, group: int) -> JaxprEqn:

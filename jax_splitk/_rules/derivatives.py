@@ -17,6 +17,7 @@ from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type, holds, is_inexact
 from jax_splitk._product.history import Making
 from jax_splitk._product.labels import (
+    GATE,
     GROUP_ROLES,
     SLICE,
     Product,
@@ -137,7 +138,8 @@ def _transpose(cotangent: Any, *arguments: Any, product: Product) -> list[Any]:
     everything = product.by_role(arguments)
     linear = {role: x.aval.to_ct_aval() for role, x in everything.items() if ad.is_undefined_primal(x)}
     known = {role: _as_array(x) for role, x in everything.items() if role not in linear}
-    if product.activation or len(linear.keys() & {"a", "b", "alpha"}) > 1 or {"beta", "c"} <= linear.keys():
+    activated = product.activation and linear.keys() != {GATE}
+    if activated or len(linear.keys() & {"a", "b", "alpha"}) > 1 or {"beta", "c"} <= linear.keys():
         raise TypeError(f"{product} is not linear in {' and '.join(linear)}, so it cannot be transposed")
     if type(cotangent) is ad.Zero:
         return [None] * len(arguments)

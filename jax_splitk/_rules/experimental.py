@@ -15,7 +15,7 @@ from jax_splitk._config import for_derivatives
 from jax_splitk._lowering import route
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import epilogue_type, is_inexact
-from jax_splitk._product.labels import EPILOGUE_ROLES, Product
+from jax_splitk._product.labels import LATER_ROLES, Product
 from jax_splitk._product.scaling import without_scaling
 from jax_splitk._rules.ordered_sum import ordered_sum_p
 from jax_splitk._rules.primitive import bind, product_p
@@ -38,14 +38,15 @@ def _taylor(primals: Sequence[Any], series: Sequence[Any], *, product: Product) 
         total: jax.Array = functools.reduce(operator.add, products)
         return total
 
-    epilogue = {role: x for role, x in terms.items() if role in EPILOGUE_ROLES}
+    epilogue = {role: x for role, x in terms.items() if role in LATER_ROLES}
 
     def finish(total: jax.Array, *arrays: jax.Array) -> jax.Array:
         operands = fixed | dict(zip(epilogue, arrays, strict=True))
         if product.activation != "relu":
             return xla.finish(product, total, bare.out, operands)
         # `jet` fails on the custom derivative of `jax.nn.relu`.
-        return jnp.maximum(xla.finish(product.replace(activation=None), total, bare.out, operands), 0)
+        before = xla.finish(product.before_gate().replace(activation=None), total, bare.out, operands)
+        return xla.through_gate(product, jnp.maximum(before, 0), operands)
 
     inputs = [list(map(coefficient, range(len(terms["a"])))), *epilogue.values()]
     _, coefficients = jet.jet(finish, [x[0] for x in inputs], [x[1:] for x in inputs], factorial_scaled=False)

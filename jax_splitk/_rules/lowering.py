@@ -22,13 +22,13 @@ from jax_splitk._lowering.stacking import Stack
 from jax_splitk._product import xla
 from jax_splitk._product.dtypes import allowing_64_bits, epilogue_type
 from jax_splitk._product.history import without_unit_axes
-from jax_splitk._product.labels import Product, keep, positions
+from jax_splitk._product.labels import GATE, Product, keep, positions
 from jax_splitk._product.origins import Absorbed, Facts, absorb
 from jax_splitk._rules import sharding
 from jax_splitk._rules.mlir_groups import Member, lower_in_group
 from jax_splitk._rules.mlir_values import MlirValue
 from jax_splitk._rules.planning import best_route, is_offloaded
-from jax_splitk._rules.primitive import product_p
+from jax_splitk._rules.primitive import bind, product_p
 from jax_splitk._rules.scalar_bodies import enclosing_body, in_scalar_body
 
 
@@ -75,7 +75,8 @@ def _lower_for_each_platform(
 def _lower_group(platform: str, members: Sequence[Member]) -> list[ir.Value]:
     """One result for each member, from as few calls as pay."""
     results = {}
-    reads, stacks = shared_calls([_absorb(x.ctx, x.values, x.product) for x in members], platform)
+    gates = {index: x.gate for index, x in enumerate(members) if x.gate is not None}
+    reads, stacks = shared_calls([_absorb(x.ctx, x.values, x.product) for x in members], gates, platform)
     for merged, call in reads:
         product, ctx = merged.absorbed.product, members[min(merged.parts)].ctx
         aval = ShapedArray(product.shape(merged.absorbed.avals), product.dtype)
@@ -86,23 +87,22 @@ def _lower_group(platform: str, members: Sequence[Member]) -> list[ir.Value]:
         for stack in stacks:
             contexts = [members[index].ctx for index in stack.members]
             results.update(zip(stack.members, _lower_stack(platform, contexts, stack), strict=True))
-    return [
-        results[index] if index in results else _lower_for(platform, x.ctx, x.values, x.product)[0]
-        for index, x in enumerate(members)
-    ]
+    for index, x in enumerate(members):
+        if index not in results:
+            values = x.product.by_role(x.values) | ({} if x.gate is None else {GATE: results[x.gate]})
+            (results[index],) = _lower_for(platform, x.ctx, list(values.values()), x.product)
+    return [results[index] for index in range(len(members))]
 
 
 def _lower_stack(platform: str, contexts: Sequence[mlir.LoweringRuleContext], stack: Stack) -> Sequence[ir.Value]:
-    absorbed, calls = [x.absorbed for x in stack.members.values()], [x.call for x in stack.members.values()]
+    absorbed = [x.absorbed for x in stack.members.values()]
     if not contexts[0].module_context.lowering_parameters.for_export:
         _native.require(platform)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         remaining = iter(arrays)
         operands = [{role: next(remaining) for role in x.values} for x in absorbed]
-        sums = custom_call.emit_stacked(stack.call, calls, operands)
-        products = (x.product for x in absorbed)
-        return list(map(xla.finish, products, sums, (call.product.out for call in calls), operands))
+        return custom_call.emit_stacked(stack.calls, operands, gated=stack.gated)
 
     values = [_as_operand(ctx, x, role) for ctx, x in zip(contexts, absorbed, strict=True) for role in x.values]
     types = [ShapedArray(aval.shape, aval.dtype) for x in absorbed for aval in x.avals.values()]
@@ -120,11 +120,18 @@ def _absorb(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: 
 def _lower_for(
     platform: str, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], product: Product
 ) -> Sequence[ir.Value]:
+    if GATE in product.labels:
+        return _inline(ctx, functools.partial(_with_gate_apart, product), values, ctx.avals_in)
     mode = sharding.mode_of(ctx)
     direct, avals, call = best_route(_absorb(ctx, values, product), platform, explicit=mode == "explicit")
     if isinstance(call, str) or (mode == "opaque" and may_fall_back(product)):
         return _lower_to_dot(ctx, values, product)
     return _lower_to_call(platform, ctx, direct, avals, call)
+
+
+def _with_gate_apart(product: Product, *arrays: jax.Array) -> jax.Array:
+    operands = product.by_role(arrays)
+    return xla.through_gate(product, bind(product.before_gate().replace(group=0), operands), operands)
 
 
 def _lower_to_call(

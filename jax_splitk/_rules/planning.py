@@ -12,8 +12,8 @@ from jax_splitk._config import demands
 from jax_splitk._lowering import custom_call, tables
 from jax_splitk._lowering.call import Call
 from jax_splitk._lowering.route import check_offloaded, refusal, route
-from jax_splitk._lowering.sharing import shared_calls
-from jax_splitk._product.labels import avals_of
+from jax_splitk._lowering.sharing import Shared, shared_calls
+from jax_splitk._product.labels import GATE, avals_of
 from jax_splitk._product.loads import with_loads
 from jax_splitk._product.origins import Absorbed, absorb
 from jax_splitk._product.scaling import without_scaling
@@ -100,16 +100,30 @@ def plan_group(eqns: Sequence[JaxprEqn], makers: Scope, device: jax.Device | str
     """For the results of those products of a group that share a call."""
     platform, description = describe_device(device)
     plans: dict[Var, Plan] = {}
-    reads, stacks = shared_calls([absorb_equation(eqn, makers) for eqn in eqns], platform)
+    reads, stacks = calls_shared_by(eqns, makers, platform)
     for merged, call in reads:
         plan = _plan_call(call, merged.absorbed.avals, description)
         plan = dataclasses.replace(plan, reason=f"{len(merged.parts)} products share one read: {plan.reason}")
         plans |= {eqns[index].outvars[0]: plan for index in merged.parts}
     for stack in stacks:
-        plan = _plan_call(stack.call, next(iter(stack.members.values())).absorbed.avals, description)
+        assert description is not None
+        avals = [member.absorbed.avals for member in stack.members.values()]
+        native = custom_call.native_plan_of_stack(stack.calls, avals, description, gated=stack.gated)
+        plan = _explained(stack.calls[0], native, description)
         plan = dataclasses.replace(plan, reason=f"{len(stack.members)} products share one call: {plan.reason}")
         plans |= {eqns[index].outvars[0]: plan for index in stack.members}
     return plans
+
+
+def calls_shared_by(eqns: Sequence[JaxprEqn], makers: Scope, platform: str) -> Shared:
+    places = {eqn.outvars[0]: index for index, eqn in enumerate(eqns)}
+    gates = {index: places[gate] for index, eqn in enumerate(eqns) if (gate := gate_of(eqn)) in places}
+    return shared_calls([absorb_equation(eqn, makers) for eqn in eqns], gates, platform)
+
+
+def gate_of(eqn: JaxprEqn) -> Var | None:
+    gate = eqn.params["product"].by_role(eqn.invars).get(GATE)
+    return gate if isinstance(gate, Var) else None
 
 
 def absorb_equation(eqn: JaxprEqn, makers: Scope) -> Absorbed:
@@ -120,13 +134,15 @@ def absorb_equation(eqn: JaxprEqn, makers: Scope) -> Absorbed:
 
 def _plan_call(call: Call, avals: dict[str, Any], description: _planner.Device | None) -> Plan:
     assert description is not None
-    product = call.product
     try:
         native = custom_call.native_plan(call, avals, description)
     except ValueError as why:
-        raise refusal(product, why) from None
+        raise refusal(call.product, why) from None
+    return _explained(call, native, description)
 
-    layout = call.layout
+
+def _explained(call: Call, native: _planner.Plan, description: _planner.Device) -> Plan:
+    product, layout = call.product, call.layout
     if product.kind == "partials":
         reason = "partials has no fallback"
     elif demands(product.config):

@@ -124,6 +124,7 @@ class Product:
     bias: np.ndarray | None = None
     activation: str | None = None
     poison: bool = True
+    memory_of_a: Memory | None = None  # Another product's.
 
     def __post_init__(self):
         self.symmetric = self.b is None
@@ -182,7 +183,8 @@ class Product:
         outer, inner = (array.ndim - 1, array.ndim - 2) if transposed else (array.ndim - 2, array.ndim - 1)
         order = [outer, *batch, inner] if self.batch_inside and array.shape[inner] > 1 else [*batch, outer, inner]
         stored = array.transpose(*order, *(i for i in range(array.ndim) if i not in order))
-        self.memory[name] = self.memory["a"] if name == "b" and self.symmetric else Memory(self.back_end, stored)
+        shared = self.memory_of_a if name == "a" else self.symmetric and self.memory["a"]
+        self.memory[name] = shared or Memory(self.back_end, stored)
         shape = [array.shape[i] for i in order]
         return _planner.Array(array.dtype.name, shape, [axes[i] for i in order], self.memory[name].address)
 

@@ -86,9 +86,12 @@ def products(rng):
     for codes, shape, block, scales, zeros, orders in SCALED:
         w = draw_codes(rng, shape, codes, block, BF16, scales=scales, zeros=zeros, orders=orders)
         yield ScaledProduct("cuda", integers(rng, (9, shape[1]), BF16), w, poison=False)
-    x, widths = integers(rng, (9, 1024), BF16), (128, 64, 192)
-    yield Stacked("cuda", x, [integers(rng, (n, 1024), BF16) for n in widths], poison=False)
-    yield Stacked("cuda", x, [draw_codes(rng, (n, 1024), U4, (1, 64), BF16, zeros=U4) for n in widths], poison=False)
+    x = integers(rng, (9, 1024), BF16)
+    for widths in ((128, 64, 192), (192, 192)):
+        own = [{"bias": integers(rng, (n,), F32)} for n in widths]
+        plain = [integers(rng, (n, 1024), BF16) for n in widths]
+        for matrices in (plain, [draw_codes(rng, (n, 1024), U4, (1, 64), BF16, zeros=U4) for n in widths]):
+            yield Stacked("cuda", x, matrices, own=own, gated=len(widths) == 2, poison=False)
     yield from ragged_products("cuda", rng)
 
 

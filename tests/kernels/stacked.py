@@ -1,4 +1,6 @@
-"""direct.Product for several right operands in one call."""
+"""direct.Product for several products in one call."""
+
+import functools
 
 import numpy as np
 from direct import WORKSPACE_LIMIT, Product
@@ -7,30 +9,45 @@ from scaled import Codes, ScaledProduct
 from jax_splitk import _planner
 
 
-class Stacked(ScaledProduct):
-    """`x` by each of `matrices`, which are `[n, k]` arrays or `Codes`. `order` is how the arrays are stored."""
+class Results:
+    """Those of the products, side by side."""
 
-    def __init__(self, back_end, x, matrices, order="N", **options):
-        self.matrices, self.order = matrices, order
-        b = np.concatenate([w.compute() if isinstance(w, Codes) else w for w in matrices]).T
-        Product.__init__(self, back_end, x, b, **options)
+    def __init__(self, parts):
+        self.parts = parts
 
-    def _place(self, name, array, labels, transposed):
-        if name == "a":
-            return Product._place(self, name, array, labels, transposed)
-        first, coded = self.matrices[0], isinstance(self.matrices[0], Codes)
-        arrays = [(w.values, w.scales, w.zeros) if coded else (w, None, None) for w in self.matrices]
-        orders = first.orders if coded else self.order * 3
-        values, scales, zeros = (
-            [self._table(f"b{j}.{i}", x[j], labels[1], order == "T") for i, x in enumerate(arrays) if x[j] is not None]
-            for j, order in enumerate(orders)
+    def poison(self):
+        for part in self.parts:
+            part.memory["out"].poison()
+
+    def read(self):
+        return np.hstack(
+            [part.memory["out"].read().T if part.trans_out else part.memory["out"].read() for part in self.parts]
         )
-        tables = {"scales": scales[0], "zeros": zeros[0] if zeros else None, "block": first.block} if coded else {}
-        load = _planner.Load(array.dtype.name, values[1:], later_scales=scales[1:], later_zeros=zeros[1:], **tables)
-        self.loads = {"b_load": load, "stacked": True}
-        return values[0]
 
-    candidates = Product.candidates
+
+class Stacked(Product):
+    """`x` by each of `matrices`, which are `[n, k]` arrays or `Codes`. `order` is how the arrays are stored.
+
+    `own` has further options for each product.
+    """
+
+    def __init__(self, back_end, x, matrices, order="N", *, own=None, gated=False, **options):
+        self.parts, self.gated = [], gated
+        for w, more in zip(matrices, own or [{}] * len(matrices), strict=True):
+            more = options | more | {"memory_of_a": self.parts[0].memory["a"] if self.parts else None}
+            layout = "NT" if order == "N" else "NN"
+            coded = isinstance(w, Codes)
+            self.parts.append(
+                ScaledProduct(back_end, x, w, **more) if coded else Product(back_end, x, w.T, layout, **more)
+            )
+        vars(self).update(vars(self.parts[0]), trans_out=False, memory={"out": Results(self.parts)})
+        self.activation = next((x.activation for x in self.parts if x.activation in ("gelu", "silu")), None)
+        self.call = _planner.stack([part.call for part in self.parts], gated)
+
+    @functools.cached_property
+    def exact(self):
+        first, *later = (part.exact for part in self.parts)
+        return np.hstack([first, *(x * first if self.gated else x for x in later)])
 
     def joined_plans(self, device):
         plans = _planner.candidates(self.call, _planner.device_named(device), WORKSPACE_LIMIT)

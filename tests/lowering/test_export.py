@@ -153,6 +153,12 @@ def test_the_stored_scaled_and_ragged_products_still_run():
 
 def test_the_stored_stack_still_runs():
     program = stored(f"exported_stacked_{'cuda' if ON_GPU else 'cpu'}_v2.bin")
-    assert "stacked = true" in program.mlir_module()
-    x, (weights, dense) = integers(4, 128, dtype=BF16), zip(*(small((n, 128), (1, 64)) for n in (128, 64)), strict=True)
-    assert_equal(program.call(x, list(weights)), [wide(x) @ w.T for w in dense])
+    assert count_calls(program.mlir_module()) == 2 and "gated = true" in program.mlir_module()
+    weights, dense = zip(*(small((n, 128), (1, 64)) for n in (128, 64)), strict=True)
+    x, bias, gate, up = integers(4, 128, dtype=BF16), integers(64), *integers(2, 128, 64, dtype=BF16)
+    expected = (
+        wide(x) @ dense[0].T,
+        wide(x) @ dense[1].T + bias,
+        np.maximum(wide(x) @ wide(gate), 0) * (wide(x) @ wide(up)),
+    )
+    assert_equal(program.call(x, weights, bias, gate, up), expected)

@@ -15,18 +15,22 @@ PLAIN = {"a": (A, [K, M]), "b": (B, [K, N])}
 ERRORS = ValueError, jax.errors.JaxRuntimeError  # The second is for a call that fails after dispatch.
 
 
-def call(arrays=PLAIN, out=((5, 7), [M, N]), aliases=None, **changes):
-    """`arrays` has each operand and its axes by name. An attribute that is changed to None is left out."""
+def call(arrays=PLAIN, out=((5, 7), [M, N]), aliases=None, later=(), **changes):
+    """`arrays` has each operand and its axes by name. An attribute that is changed to None is left out.
+
+    `later` has the shapes of further results. They are all returned side by side.
+    """
+    outs = [out, *((shape, [M, N]) for shape in later)]
     attributes = {
         "operands": " ".join(arrays),
-        "results": "out workspace",
-        "axes": np.array([axis for _, axes in (*arrays.values(), out) for axis in axes]),
+        "results": " ".join(["out", *(f"out.{i}" for i in range(1, len(outs))), "workspace"]),
+        "axes": np.array([axis for _, axes in (*arrays.values(), *outs) for axis in axes]),
         "bits": np.array([8 * x.itemsize for x, _ in arrays.values()]),
     }
     attributes = {name: value for name, value in (attributes | changes).items() if value is not None}
-    results = spec(*out[0]), spec(1 << 18, dtype=np.uint8)
+    results = *(spec(*shape) for shape, _ in outs), spec(1 << 20, dtype=np.uint8)
     function = jax.ffi.ffi_call("jax_splitk_gemm_v2", results, input_output_aliases=aliases)
-    return function(*(x for x, _ in arrays.values()), **attributes)[0].block_until_ready()
+    return np.concatenate(function(*(x for x, _ in arrays.values()), **attributes)[:-1], -1)
 
 
 @pytest.fixture
@@ -67,6 +71,16 @@ def test_the_result_may_lie_over_an_array_of_a_load(on_cpu):
     assert_equal(call(arrays, ((300, 300), [M, N]), aliases={2: 0}), x.T @ (x + 1).T)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_each_result_of_a_stack_may_lie_over_the_operand_of_another(gated):
+    x, v, w = (integers(300, 300, seed=seed) for seed in range(3))
+    arrays = {"a": (x, [M, K]), "b": (v, [K, N]), "bias.1": (w[0], [N]), "b.1": (w, [K, N])}
+    options = {"later": [(300, 300)], "activations": np.array([1, 0]), "gated": gated}
+    first, second = np.maximum(x @ v, 0), x @ w + w[0]
+    result = call(arrays, ((300, 300), [M, N]), aliases={3: 0, 0: 1}, **options)
+    assert_equal(result, np.hstack([first, second * first if gated else second]))
+
+
 @pytest.mark.gpu
 def test_a_gpu_refuses_blocks_of_two_types():
     with pytest.raises(ERRORS, match="at most 4 blocks of one floating type"):
@@ -88,13 +102,19 @@ REFUSED = {
     ),
     "it must be two sizes from 1": adding("b_scales", B, K, N, b_type="float32", b_block=np.array([1, 0])),
     "group_sizes needs the attribute ragged": adding("group_sizes", W.astype(I32), 10),
-    "only the b of a stacked call has several tables": adding("b_scales.1", B, K, N),
-    "needs b_scales for every block of b or for none": adding("b_scales.1", B, K, N, stacked=True),
-    "N has size 14 in the blocks of b but 7 in out": adding("b.1", B, K, N, stacked=True),
-    "a stacked call is a gemm with no epilogue": {"stacked": True, "alpha": 2.0},
+    "does not implement the operand b_scales.1": adding("b_scales.1", B, K, N),
+    "a gated call has two products, not 1": {"gated": True},
+    "activations has 2 entries for 1 results": {"activations": np.array([0, 1])},
+    "the results of a gated call differ: 5 by 7 and 5 by 6": adding("b.1", B[:, 1:], K, N, later=[(5, 6)], gated=True),
+    "N has size 6 in b but 7 in out": adding("b.1", B[:, 1:], K, N, later=[(5, 7)]),
+    "share a, so there is no a.1": adding("a.1", A, K, M, later=[(5, 7)]),
+    "a stacked call is a gemm with no batch, shift": {
+        "arrays": PLAIN | {"b.1": PLAIN["b"], "a_shift": (SHIFT, [M])},
+        "later": [(5, 7)],
+    },
     "ragged needs group_sizes": {"ragged": K},
     "ragged is 3; it must be 0 to 2": adding("group_sizes", W.astype(I32), 10, ragged=3),
-    'does not implement the results "out out.1 workspace"': {"results": "out out.1 workspace"},
+    'does not implement the results "out out.2 workspace"': {"results": "out out.2 workspace"},
     "does not implement packed elements: bits is 4 for b": {"bits": np.array([32, 4])},
     "no kernel multiplies float32 with int4": {"b_type": "int4"},
     'b_type is "int2", which no kernel takes': {"b_type": "int2"},

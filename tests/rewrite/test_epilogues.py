@@ -220,6 +220,7 @@ PROGRAMS = {"jax": Program(block, BLOCK), "rewrite": Program(sk.rewrite(block), 
 def test_where_no_kernel_runs_the_program_is_the_one_that_xla_had():
     *stacked, last = sk.report(block, device="H100")(*BLOCK)
     assert "epilogue" in last.reason and all("share one call" in x.reason for x in stacked)
+    assert stacked[0].reason.endswith("a bias, silu, a gate")
 
     def instructions(function):
         with jax.default_device(jax.devices("cpu")[0]):
@@ -228,8 +229,8 @@ def test_where_no_kernel_runs_the_program_is_the_one_that_xla_had():
     assert instructions(sk.rewrite(block)) == instructions(block) != []
 
 
-def test_a_block_is_three_launches_and_needs_only_their_workspace():
+def test_a_block_is_two_launches_and_needs_only_their_workspace():
     compiled = compile_all(__file__, "PROGRAMS")
     ours, theirs = compiled["rewrite"], compiled["jax"]
-    assert (ours.calls, ours.text.count(" fusion("), ours.text.count(" copy(")) == (2, 1, 0)
+    assert (ours.calls, ours.text.count(" fusion("), ours.text.count(" copy(")) == (2, 0, 0)
     assert ours.temporary_bytes <= theirs.temporary_bytes + 16 * 2**20

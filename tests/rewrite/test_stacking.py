@@ -1,15 +1,19 @@
 """Products of one activation by several weights become one call."""
 
+import functools
+import itertools
+import re
+
 import emulator
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import (
     BF16,
     F32,
     I8,
     KERNELS,
+    assert_close,
     assert_equal,
     assert_same_bits,
     count_calls,
@@ -20,6 +24,7 @@ from helpers import (
     spec,
     wide,
 )
+from jax.experimental import checkify, jet
 from jax.sharding import AxisType, NamedSharding
 from quantized_helpers import I4, small
 
@@ -82,10 +87,111 @@ def test_on_the_emulated_gpu():
     assert_equal(emulator.H100.jit(sk.rewrite(with_scales, KERNELS))(X, weights), [wide(X) @ w.T for w in dense])
 
 
-def test_a_scale_for_each_output_is_applied_afterwards():
+def test_a_scale_for_each_output():
     weights = [sk.Quantized(w.astype(I8), integers(len(w), 1, dtype=BF16)) for w in plain()]
     expected = [wide(X) @ wide(w.dequantize()).T for w in weights]
     assert_equal(run(sk.rewrite(with_scales, KERNELS), X, weights, calls=1), expected)
+
+
+def test_each_product_has_its_own_epilogue():
+    def function(x, weights, scales, bias):
+        q, k, v = project(x, weights)
+        return q * scales + 1, jax.nn.relu(k + bias), v
+
+    args = X, plain(), integers(WIDTHS[0]), integers(WIDTHS[1])
+    ours = sk.rewrite(function, KERNELS)
+    assert_equal(run(ours, *args, calls=1), jax.jit(function)(*args))
+    assert not re.search("stablehlo.(add|multiply|maximum|slice)", lowered_for("cuda", ours, *args))
+
+
+def test_an_epilogue_does_not_take_a_stack_apart():
+    def function(x, weights):
+        k, v = project(x, weights[1:])
+        return k + v
+
+    assert_equal(run(sk.rewrite(function, KERNELS), X, plain(), calls=1), jax.jit(function)(X, plain()))
+
+
+def gated(x, weights, scales):
+    gate, up = project(x, weights)
+    return jax.nn.relu(gate * scales) * (up * scales + 1)
+
+
+def gate_first(x, weights, scales):
+    up, gate = project(x, weights)
+    return up * jax.nn.relu(gate + scales)
+
+
+def with_the_gate(x, weights, scales):
+    gate, up = project(x, weights)
+    return (opened := jax.nn.relu(gate)) * up, opened
+
+
+PAIR, SCALES = plain(64)[1:], integers(64)
+
+
+@pytest.mark.parametrize("rows", [X[..., :64], X[0, :1, :64], X[0, 0, :64]], ids=["batch", "row", "vector"])
+@pytest.mark.parametrize("function", [gated, gate_first, with_the_gate])
+def test_a_gate_is_part_of_the_call(function, rows):
+    ours, args = sk.rewrite(function, KERNELS), (rows, PAIR, SCALES)
+    assert_equal(run(ours, *args, calls=1), jax.jit(function)(*args))
+    assert_equal(ours(*args), function(*args))
+    text = lowered_for("cuda", ours, *args)
+    assert "gated = true" in text and "stablehlo.multiply" not in text
+
+
+def test_a_gate_whose_axes_are_in_another_order():
+    def function(x, gate, up):
+        multiply = functools.partial(jnp.einsum, preferred_element_type=F32)
+        return multiply("mk,abk->mab", x, gate) * multiply("mk,abk->mba", x, up)
+
+    args = X[0, :, :64], *(w.reshape(8, 8, 64) for w in PAIR)
+    assert_equal(run(sk.rewrite(function, KERNELS), *args), jax.jit(function)(*args))
+
+
+def in_one_matrix(function, index):
+    def of_matrix(w):
+        return function(X[..., :64], [w if i == index else other for i, other in enumerate(PAIR)], SCALES)
+
+    return of_matrix
+
+
+TRANSFORMS = {
+    "vmap": lambda f, w: jax.vmap(f)(jnp.stack([w, -w])),
+    "jvp": lambda f, w: jax.jvp(f, (w,), (-w,)),
+    "grad": lambda f, w: jax.grad(lambda w: f(w).sum())(w),
+    "checkpoint": lambda f, w: jax.grad(lambda w: jax.checkpoint(f, policy=sk.dots_saveable)(w).sum())(w),
+    "checkify": lambda f, w: checkify.checkify(f, checkify.nan_checks)(w)[1],
+}
+
+
+@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_gate_under_a_transform_of_either_matrix(name, index):
+    def transformed(function):
+        return functools.partial(TRANSFORMS[name], in_one_matrix(function, index))
+
+    ours = run(transformed(sk.rewrite(gate_first, KERNELS)), PAIR[index])
+    assert_equal(ours, jax.jit(transformed(gate_first))(PAIR[index]))
+
+
+def test_a_gated_product_has_taylor_coefficients():
+    def expanded(relu, through):
+        def function(w):
+            up, gate = project(X[..., :64], [w, PAIR[1] * w[0, 0]])
+            return up * relu(gate + 0.5)
+
+        return lambda w: jet.jet(through(function), (w,), ([w, -w],))
+
+    ours = run(expanded(jax.nn.relu, lambda f: sk.rewrite(f, KERNELS)), PAIR[0])
+    assert_close(ours, expanded(lambda x: jnp.maximum(x, 0), lambda f: f)(PAIR[0]))
+
+
+def test_a_gate_that_where_holds_back():
+    args, asked = (X[..., :64], PAIR, SCALES), itertools.count()
+    ours = sk.rewrite(gate_first, KERNELS, where=lambda _: next(asked) % 2)
+    assert count_calls(jax.jit(ours).lower(*args).as_text()) == 1
+    assert_equal(jax.jit(ours)(*args), gate_first(*args))
 
 
 def test_what_differs_is_not_stacked():
@@ -120,6 +226,15 @@ def test_invariant_bits_do_not_depend_on_it():
         assert_same_bits(few, many[:2])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gate_on_a_mesh(axis):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    weights = jax.device_put(PAIR, NamedSharding(mesh, jax.P(*[None] * axis, "x")))
+    program = jax.jit(sk.rewrite(gated, KERNELS)).lower(X[..., :64], weights, SCALES).compile()
+    assert program.as_text().count('custom_call_target="jax_splitk') == 2
+    assert_equal(program(X[..., :64], weights, SCALES), gated(X[..., :64], PAIR, SCALES))
+
+
 def test_sharded_weights_are_not_gathered():
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     weights = jax.device_put(plain(), NamedSharding(mesh, jax.P("x")))
@@ -135,4 +250,3 @@ def test_the_report_for_an_attention_layer(dtype, kernel):
         weights = [sk.Quantized(w, spec(w.shape[0], 32, dtype=BF16)) for w in weights]
     report = sk.report(with_scales if dtype == I4 else project, device="H100")(x, weights)
     assert [(entry.plan.kernel, entry.reason[:25]) for entry in report] == [(kernel, "3 products share one call")] * 3
-    assert np.all([1024 % entry.plan.tile[1] == 0 for entry in report])

@@ -39,8 +39,9 @@ std::string Launch(const Call& call, const cpu::Planner& planner, int64_t worksp
   const Array& out = *call.arrays[kOut];
   const std::unique_ptr<char[]> workspace(new char[workspace_bytes]);
   std::memset(workspace.get(), 0xff, workspace_bytes);
-  std::memset(out.data, 0xff, BytesOf(out));
-  for (const Problem& p : DescribeEach(call)) {
+  for (const Call* product : ProductsOf(call))
+    std::memset(product->arrays[kOut]->data, 0xff, BytesOf(*product->arrays[kOut]));
+  for (const Problem& p : InTurn(DescribeEach(call), call.gated)) {
     for (const cpu::Stage& stage :
          p.ragged.present() ? cpu::MakeRaggedStages(p, planner, {workspace.get(), workspace_bytes})
                             : cpu::MakeStages(p, planner(p, workspace_bytes), workspace.get(), workspace_bytes)) {
@@ -62,7 +63,9 @@ void LaunchAsPlanned(const Call& call, Random& random) {
   const Array& out = *call.arrays[kOut];
   const bool forced = call.slices || call.reduction || call.batch_invariant;
   const int64_t slices = forced ? std::max<int64_t>(call.slices, call.batch_invariant ? 64 : 1) : random.Between(0, 3);
-  const int64_t sum_bytes = ElementsOf(out) * (out.dtype == DType::kF64 ? 8 : 4);
+  int64_t elements = 0;
+  for (const Call* product : ProductsOf(call)) elements += ElementsOf(*product->arrays[kOut]);
+  const int64_t sum_bytes = elements * (out.dtype == DType::kF64 ? 8 : 4);
   const auto planner = [](const Problem& p, int64_t bytes) {
     return p.needs_plan() ? MakePlan(p, DeviceNamed("cpu"), bytes) : Plan{};
   };
@@ -132,46 +135,33 @@ void CheckStack(Random& random) {
   std::vector<Call> parts(random.Between(1, kMaxStack + 1), DrawStackable(random));
   const bool whole_tiles = random.OneIn(8) && ElementsOf(*parts.front().arrays[kA]) < 10'000;
   const int64_t widest = SizeAlong(*parts.front().arrays[kB], kLabelN) / 2 + 1;
+  // Only an f32 result holds a product of two unrounded.
+  const bool gated = parts.size() == 2 && parts.front().arrays[kOut]->dtype == DType::kF32 &&
+                     Describe(parts.front()).accumulator() == DType::kF32 && !random.OneIn(4);
+  const auto draw_width = [&] { return whole_tiles ? kStackRows * random.Between(1, 2) : random.Between(0, widest); };
+  const int64_t first_width = draw_width();
   std::vector<Buffers> buffers;
-  int64_t columns = 0;
+  std::vector<std::vector<Expected>> expected;
   for (Call& part : parts) {
-    const int64_t own = whole_tiles ? kStackRows * random.Between(1, 2) : random.Between(0, widest);
-    Resize(part, kLabelN, own);
+    Resize(part, kLabelN, gated ? first_width : draw_width());
     buffers.emplace_back(part, random);
     part.arrays[kA] = parts.front().arrays[kA];
-    columns += own;
+    expected.push_back(ResultOf(part));
+  }
+  for (size_t i = 0; gated && i < expected[1].size(); ++i) {
+    expected[1][i] = {expected[0][i].value * expected[1][i].value, 2 * expected[0][i].scale * expected[1][i].scale};
   }
 
   Call stack = parts.front();
-  stack.stacked = true;
-  LoadArrays& b = stack.loads[kB];
-  for (const Call& part : std::span(parts).subspan(1)) {
-    b.blocks.push_back(*part.arrays[kB]);
-    if (b.scales) b.later_scales.push_back(*part.loads[kB].scales);
-    if (b.zeros) b.later_zeros.push_back(*part.loads[kB].zeros);
-  }
-  Array& out = *stack.arrays[kOut];
-  out.shape[out.axes[1] == kLabelN] = columns;
-  const std::unique_ptr<char[]> result(new char[BytesOf(out)]);
-  out.data = result.get();
-
-  std::vector<Expected> expected(ElementsOf(out));
-  int64_t first = 0;
-  for (const Call& part : parts) {
-    const std::vector<Expected> alone = ResultOf(part);
-    for (size_t i = 0; i < alone.size(); ++i) {
-      PerLabel index = IndexOf(*part.arrays[kOut], i);
-      index[kLabelN] += first;
-      expected[OffsetOf(out, index)] = alone[i];
-    }
-    first += SizeAlong(*part.arrays[kB], kLabelN);
-  }
+  stack.later.assign(parts.begin() + 1, parts.end());
+  stack.gated = gated;
   LaunchAsPlanned(stack, random);
-  CheckOutput(out, expected);
-  if (const std::optional<Problem> joined = Joined(DescribeEach(stack))) PlansForH100(*joined, random);
+  for (size_t i = 0; i < parts.size(); ++i) CheckOutput(*parts[i].arrays[kOut], expected[i]);
+  if (const std::optional<Problem> joined = Joined(DescribeEach(stack), gated)) PlansForH100(*joined, random);
 
-  out.shape[out.axes[1] == kLabelN] += random.Pick({-1, 1});
-  Expect(Rejects([&] { DescribeEach(stack); }), "a stack was accepted whose matrices do not fill out");
+  stack.gated = true;
+  if (parts.size() == 2) Resize(stack, kLabelN, SizeAlong(*parts[1].arrays[kB], kLabelN) + 1);
+  Expect(Rejects([&] { DescribeEach(stack); }), "a gate was accepted that is not a pair of one shape");
 }
 
 // A call whose `a` is a load, against the plain call on that operand written out: the bits must be the same.

@@ -71,14 +71,11 @@ inline Call DrawScaledOrRagged(Random& random) {
   }
 }
 
-// A call whose `b` can be one matrix of a stack.
+// A call that can be one product of a stack.
 inline Call DrawStackable(Random& random) {
   for (;;) {
     Call call = DrawGemm(random);
     if (call.symmetric || call.arrays[kOut]->axes.size() > 2) continue;
-    for (Role role : {kAlpha, kBeta, kC, kBias}) call.arrays[role].reset();
-    call.alpha = 1;
-    call.activation = 0;
     if (random.OneIn(2)) AddScales(call, kB, random);
     return call;
   }

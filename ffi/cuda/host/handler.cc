@@ -1,5 +1,6 @@
 #include "ffi/cuda/host/handler.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "ffi/call/overlap.h"
@@ -9,6 +10,7 @@
 #include "ffi/layout/reject.h"
 #include "ffi/layout/stack.h"
 #include "ffi/planner/memo.h"
+#include "ffi/planner/planner.h"
 
 namespace splitk {
 namespace {
@@ -49,26 +51,28 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 
 void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace workspace, cudaStream_t stream) {
   std::vector<Problem> problems = DescribeEach(call);
-  const Array& out = *call.arrays[kOut];
-  if (BytesOf(out) == 0) return;
+  if (std::ranges::all_of(problems, &Problem::empty)) return;
   workspace = UsableWorkspace(call, workspace);
-  void* const written = ResultOverlapsOperand(call) ? TakeRoom(workspace, BytesOf(out)) : out.data;
-  Redirect(problems, out, written);
+  const auto detours = Redirect(call, problems, [&](int64_t bytes) { return TakeRoom(workspace, bytes); });
 
   const Device device = CurrentDevice();
   const auto choose = [&](const Problem& p) {
     return p.needs_plan() ? RememberedPlan(p, device, workspace.bytes) : Plan{};
   };
-  const std::optional<Problem> joined = Joined(problems);
-  if (const Plan together = !joined ? Plan{} : plan ? *plan : choose(*joined); joined && !together.apart) {
+  const std::optional<Problem> joined = Joined(problems, call.gated);
+  if (const Plan together = !joined ? Plan{}
+                            : plan  ? *plan
+                                    : PlanOfStack(*joined, problems, choose);
+      joined && !together.apart) {
     Launch(*joined, together, device, workspace, stream, problems);
   } else {
-    for (const Problem& p : problems) {
+    for (const Problem& p : InTurn(std::move(problems), call.gated)) {
       if (!p.empty()) Launch(p, plan && !joined ? *plan : choose(p), device, workspace, stream);
     }
   }
-  if (written != out.data) {
-    Check(cudaMemcpyAsync(out.data, written, BytesOf(out), cudaMemcpyDeviceToDevice, stream), "copying the result");
+  for (const Detour& detour : detours) {
+    Check(cudaMemcpyAsync(detour.out, detour.written, detour.bytes, cudaMemcpyDeviceToDevice, stream),
+          "copying the result");
   }
 }
 

@@ -8,6 +8,7 @@
 #include "ffi/cuda/params.h"
 #include "ffi/layout/items.h"
 #include "ffi/layout/reject.h"
+#include "ffi/layout/stack.h"
 
 namespace splitk {
 namespace {
@@ -27,7 +28,7 @@ void Start(const void* kernel, const Grid& grid, const Params& params, const Dev
   if (grid.x > INT32_MAX) Reject("the problem needs ", grid.x, " blocks, which is more than one launch has");
   if (grid.shared_bytes > 0) AllowSharedBytes(kernel, device.shared_bytes);
   const bool clustered = grid.cluster_x * grid.cluster_y > 1;
-  if (grid.cluster_y > kPortableCluster) {
+  if (grid.cluster_x * grid.cluster_y > kPortableCluster) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "asking for large clusters");
   }
   cudaLaunchAttribute attribute{};
@@ -143,10 +144,10 @@ const void* KernelForCodes(const Tile& tile) {
 void LaunchProduct(const Problem& p, std::span<const Problem> parts, const Plan& plan, void* workspace,
                    const Device& device, cudaStream_t stream) {
   const Geometry g = GeometryOf(p, plan);
-  if (p.stack_unit && !ReadsStack(p, plan, g)) Reject("the plan cannot read a stack");
+  if (p.stack.present() && !ReadsStack(p, plan, g)) Reject("the plan cannot read a stack");
   const int groups = plan.slices / plan.cluster;
   const int slices = p.ragged.cut == Cut::kK ? 1 : plan.slices;
-  const Grid grid{g.blocks, slices, g.threads, g.shared_bytes, 1 + plan.multicast, plan.cluster};
+  const Grid grid{g.blocks, slices, g.threads, g.shared_bytes, 1 + (plan.multicast || p.stack.gated), plan.cluster};
   const TileOrder order(plan.swizzle, CeilDiv(g.tiles_m, 1 + plan.multicast), g.tiles_n, g.triangular, plan.swap);
   const int k = static_cast<int>(p.k);
   Destination to = DestinationOf(p.ragged.present() ? SlotsOf(p, plan) : p);
@@ -162,16 +163,29 @@ void LaunchProduct(const Problem& p, std::span<const Problem> parts, const Plan&
     return Start(GemvKernel(p.a.dtype), grid, params, device, stream);
   }
 
+  const bool prefetches = g.exit == Exit::kThroughShared && !plan.workspace && p.epilogue.operands() > 0;
   const auto start = [&](const void* kernel, auto&& params) {
     const int fragment_cols = CeilDiv(plan.tile_cols, kFragmentCols);
-    params.schedule = {plan.tile_rows, plan.tile_cols, k,
-                       plan.stages,    g.stage_bytes,  g.share_diagonal,
-                       g.in_order,     plan.multicast, Partition(p.k, slices, plan.runs),
-                       order};
-    params.reducer = {
-        Divisor(plan.cluster), Divisor(fragment_cols), CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
-        plan.k_warps,          g.sums_offset,          g.exit,
-        g.sums_overlaps};
+    params.schedule = {plan.tile_rows,
+                       plan.tile_cols,
+                       k,
+                       plan.stages,
+                       g.stage_bytes,
+                       g.share_diagonal,
+                       g.in_order,
+                       plan.multicast,
+                       p.stack.gated,
+                       Partition(p.k, slices, plan.runs),
+                       order,
+                       StartsOf(p.stack, plan)};
+    params.reducer = {Divisor(ReducingBlocks(p, plan)),
+                      Divisor(fragment_cols),
+                      CeilDiv(plan.tile_rows, kFragmentRows) * fragment_cols,
+                      plan.k_warps,
+                      g.sums_offset,
+                      g.exit,
+                      g.sums_overlaps,
+                      prefetches};
     params.to = to;
     using Params = std::remove_reference_t<decltype(params)>;
     if (!p.ragged.present()) return Start(kernel, grid, params, device, stream);

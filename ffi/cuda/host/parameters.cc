@@ -70,22 +70,20 @@ TableSource TableSourceOf(const Problem& p, const LoadPart& part, const StagedTa
 
 // Points a kernel at each matrix of a stack. `parts` are not swapped, and the codes of a scaled one are K-major.
 template <class Params>
-void PointAtStack(Params& params, std::span<const Problem> parts, const Plan& plan, const Geometry& g) {
+void PointAtStack(Params& params, const Problem& p, std::span<const Problem> parts, const Geometry& g) {
   constexpr bool kScaled = std::is_same_v<Params, ScaledParams>;
-  int64_t row = 0;
-  for (size_t i = 0; i < parts.size(); row += parts[i++].n) {
+  StackParams& stack = params.stack;
+  stack.rows[0] = static_cast<int>(p.m), stack.epilogues[0] = p.epilogue;
+  for (size_t i = 0; i < parts.size(); ++i) {
     const Problem own = Swapped(parts[i]), mapped = kScaled ? CodesAsBytes(own) : own;
     StagedOperand layout = g.a;
     layout.line_stride = InMemory(mapped, kA).line_stride;
-    MapOperand(mapped, kA, layout, !kScaled || StreamsCodes(plan.kernel),
-               i == 0 ? params.maps[kA] : params.later_maps[i - 1]);
-    if (i > 0) params.stack.rows[i - 1] = static_cast<int>(row);
+    MapOperand(mapped, kA, layout, true, i == 0 ? params.maps[kA] : stack.later_maps[i - 1]);
+    stack.rows[i] = static_cast<int>(own.m), stack.epilogues[i] = own.epilogue;
     if constexpr (kScaled) {
       const Scaling& scaling = own.scaling[kA];
       for (int t = 0; t < scaling.present() + params.has_zeros; ++t) {
-        const TableSource table = TableSourceOf(own, t == 0 ? scaling.scales : scaling.zeros, g.tables[t]);
-        const int64_t earlier = params.tables[t].first_bit + row / scaling.block_rows * table.layout.row_stride;
-        params.tables[t].memory[i] = {table.memory[0].data - (earlier - table.first_bit) / 8, table.memory[0].end};
+        params.tables[t].memory[i] = TableSourceOf(own, t == 0 ? scaling.scales : scaling.zeros, g.tables[t]).memory[0];
       }
     }
   }
@@ -147,7 +145,7 @@ WgmmaParams WgmmaParamsOf(const Problem& p, std::span<const Problem> parts, cons
     source.evict_first = layout.evict_first;
   }
   params.a_dtype = p.a.dtype;
-  PointAtStack(params, parts, plan, g);
+  PointAtStack(params, p, parts, g);
   return params;
 }
 
@@ -211,7 +209,7 @@ ScaledParams ScaledParamsOf(const Problem& p, const Problem& bytes, std::span<co
   params.tables[1] = params.has_zeros ? TableSourceOf(p, scaling.zeros, g.tables[1]) : params.tables[0];
   for (TableSource& table : params.tables)
     table.layout.offset += streams ? kBarrierBytes + plan.stages * g.stage_bytes : 0;
-  PointAtStack(params, parts, plan, g);
+  PointAtStack(params, p, parts, g);
   return params;
 }
 

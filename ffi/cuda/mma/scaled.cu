@@ -13,21 +13,19 @@ namespace splitk {
 
 template <class Acc>
 SPLITK_DEVICE void LoadSlice(const ScaledParams& p, const Block& block, const BlockReducer<Acc>& reducer, int warp) {
-  const StackStarts::Place place = p.stack.Find(block.row);
   LoadStages(p, block, reducer, warp, [&](int k, int depth, const Ring& ring) {
 #pragma unroll 1
     for (int role = kA; role <= kB; ++role) {
       const StagedOperand& layout = p.sources[role].layout;
       const bool nibbles = BitsOf(layout.format.dtype) == 4;
       const int along_rows = nibbles && layout.mn_major, along_k = nibbles && !layout.mn_major;
-      const CUtensorMap& map = role == kA && place.matrix > 0 ? p.later_maps[place.matrix - 1] : p.maps[role];
-      LoadArray(p, p.sources[role], map, p.steps[role], p.to.batch.stride[role], block,
-                (role == kA ? place.row : block.col) >> along_rows, k >> along_k, depth >> along_k, ring);
+      LoadArray(p, p.sources[role], p.maps[role], p.steps[role], p.to.batch.stride[role], block,
+                (role == kA ? block.row : block.col) >> along_rows, k >> along_k, depth >> along_k, ring);
       __syncwarp();
     }
 #pragma unroll 1
     for (int table = 0; table <= p.has_zeros; ++table)
-      LoadTable(p, p.tables[table], place.matrix, block, k, ring.address(), Lane(), 32);
+      LoadTable(p, p.tables[table], block, k, ring.address(), Lane(), 32);
   });
 }
 

@@ -28,8 +28,7 @@ SPLITK_DEVICE void StreamSlice(const ScaledParams& p, const Block& block, const 
   if (block.entry != 0) {
     for (Role role : {kA, kB}) z[role] = p.steps[role].CoordinateOf(p.to.batch, block.entry);
   }
-  const StackStarts::Place place = p.stack.Find(block.row);
-  const CUtensorMap* const maps[] = {place.matrix == 0 ? &p.maps[kA] : &p.later_maps[place.matrix - 1], &p.maps[kB]};
+  const CUtensorMap* const maps[] = {block.map_of_a(p.maps[kA]), &p.maps[kB]};
   const int begin = block.units.begin * kUnit, end = block.units.end * kUnit;
   const int stages = (end - begin + p.stage_k - 1) >> (__ffs(p.stage_k) - 1);
   Produce<1>(p.schedule, reducer, ring, warp, stages, [&](int index) {
@@ -49,7 +48,7 @@ SPLITK_DEVICE void StreamSlice(const ScaledParams& p, const Block& block, const 
       } while (--left > 0);
       return count * boxes.bytes;
     };
-    const int bytes = load(kA, place.row);
+    const int bytes = load(kA, block.row);
     ptx::ArriveExpectingBytes(ring.full(), bytes + load(kB, block.col));
   });
 }
@@ -66,6 +65,7 @@ __global__ __maxnreg__(kRegisters) void SplitKStreamed(
       ptx::PrefetchTensorMap(&p.maps[kB]);
     }
     Block block(p.schedule);
+    if constexpr (!kRagged) block.FindMatrix(p.schedule, p.stack);
     if constexpr (kRagged) {
       if (!TakeItem(p.groups, p, block)) return;
     }
@@ -83,17 +83,16 @@ __global__ __maxnreg__(kRegisters) void SplitKStreamed(
       if (warp == 0 && ptx::Elect()) ptx::InitBarrier(ring.spare(), copiers);
       // The later stages wait for StartConsuming, so the tables do not queue behind them.
       if (warp < kTableThreads / 32) {
-        const int matrix = p.stack.Find(block.row).matrix;
 #pragma unroll 1
         for (int table = 0; table <= p.has_zeros && p.tables[0].layout.lines > 0; ++table) {
-          LoadTable(p, p.tables[table], matrix, block, slice.begin, ptx::SharedAddress(shared_memory),
+          LoadTable(p, p.tables[table], block, slice.begin, ptx::SharedAddress(shared_memory),
                     threadIdx.x - kLoadThreads, copiers);
         }
       }
       StartConsuming<1>(p.schedule, reducer, ring, warp, threads);
       if (warp < kTableThreads / 32) ptx::ArriveAfterCopies(ring.spare());
 
-      const bool wanted = kKernel == Kernel::kScaledWgmma || block.row + row < p.to.m;
+      const bool wanted = kKernel == Kernel::kScaledWgmma || block.row + row < block.rows(p.to);
       Runs runs = p.schedule.partition.RunsOf(block.units);
       RunTotal<float, kRows * kCols, false> total;
       Turns turns(p, slice, k_warp, kUnit);

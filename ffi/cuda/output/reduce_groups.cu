@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kReduceThreads, 2) void ReduceGroups(const __grid_c
   Quad<Acc> sum;
 #pragma unroll 1
   for (int mirrored = 0; mirrored <= to.mirror; ++mirrored) {
-    PlaceWriter<Acc, 4> write(to, item.entry, 0,
+    PlaceWriter<Acc, 4> write(to, to.epilogue, item.entry, 0,
                               Place<4>(to, wanted && way == 0 ? row : to.m, col, Lane(), 0, mirrored));
     write.KeepColumns(cols.end - col);
     if (!mirrored) {

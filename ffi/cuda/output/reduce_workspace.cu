@@ -66,7 +66,7 @@ __global__ __maxnreg__(WorkspaceRegisters(sizeof(Acc))) void ReduceWorkspace(
   const int count = Keep(whole.valid[0] | whole.valid[1] ? terms : 0);
 
   const auto writer = [&](bool mirrored) {
-    return PlaceWriter<Acc, 1>(to, entry, 0,
+    return PlaceWriter<Acc, 1>(to, to.epilogue, entry, 0,
                                Place<1>(to, member < 4 ? row : to.m, col, quad % 32, member % 4, mirrored));
   };
   PlaceWriter<Acc, 1> write = writer(false), write_mirrored = write;

@@ -5,11 +5,15 @@
 // warp along K. The owner waits for its own warps and until its barrier has counted the others' bytes, adds the sources
 // in order, and stores the result. No block reads another's memory, so each may leave as soon as it is done.
 //
+// In a gated pair the ranks alternate between the two matrices. The first one's sources come first, and each half has
+// a sum of its own.
+//
 // The cluster barrier is used once, before the first push: it shows that every owner has started and, where the
 // reduction buffer lies over the ring, that it has finished reading the ring.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "ffi/cuda/output/store.cuh"
 
@@ -33,6 +37,19 @@ class BlockReducer {
     if (clustered() && !p_.overlaps) ptx::ClusterArrive();
     // Only our reduce kernel is known to wait for this grid before it reads. Another follower must not start early.
     if (to_.workspace) ptx::LaunchDependents();
+  }
+
+  // By each computing warp, while it waits for the first stage. Later these loads would queue behind a ring of stages.
+  SPLITK_DEVICE void Prefetch() const {
+    if (!p_.prefetches) return;
+    const int warps = blockDim.x / 32 - kLoadWarps, count = owned() << block_.gated;
+#pragma unroll 1
+    for (int turn = blockDim.x / 32 - 1 - Warp(); turn < count; turn += warps) {
+      const Corner corner = CornerOf(turn >> block_.gated);
+      const Epilogue& e =
+          block_.stack ? block_.stack->epilogues[block_.gated ? turn % 2 : block_.matrix] : to_.epilogue;
+      PrefetchTerms(to_, e, block_.entry, Place<4>(to_, corner.row, corner.col, Lane()));
+    }
   }
 
   // By every thread, after the main loop.
@@ -69,7 +86,8 @@ class BlockReducer {
       for_each([&](int i, int j, const Quad<Acc>& quad) { PutLocal(row + i, col + j, Lane(), k_warp, quad); });
     } else {
       const uint32_t step = sources() * kFragmentBytes;
-      const uint32_t first = p_.offset + (rank_ * p_.k_warps + k_warp) * kFragmentBytes + Lane() * sizeof(Quad<Acc>);
+      const uint32_t turn = block_.gated ? rank_ % 2 * (p_.cluster.value() / 2) + rank_ / 2 : rank_;
+      const uint32_t first = p_.offset + (turn * p_.k_warps + k_warp) * kFragmentBytes + Lane() * sizeof(Quad<Acc>);
       const uint32_t base = Uniform(ptx::SharedAddress(shared_memory));
       uint32_t offset = 0, owner = 0;
       for_each([&](int i, int j, const Quad<Acc>& quad) {
@@ -107,23 +125,27 @@ class BlockReducer {
     const uint32_t group = p_.cluster.Divide(blockIdx.y);
     const int count = owned(), warps = blockDim.x / 32;
     if (early && first >= count) ptx::SyncBlock();
-    if (early && !to_.workspace && !to_.epilogue.plain) {
-#pragma unroll 1
-      for (int other = first + kLoadWarps; other < min(count, warps); other += kLoadWarps) {
-        const Corner corner = CornerOf(other);
-        PrefetchVectors(to_, block_.entry, Place<4>(to_, corner.row, corner.col, Lane()));
-      }
-    }
 #pragma unroll 1
     for (int index = first; index < count; index += warps) {
       const Corner corner = CornerOf(index);
-      const auto add_sources = [&] {
-        const int offset = Keep(slot(index) + Lane() * sizeof(Quad<Acc>)), terms = Keep(sources());
+      // Gives the lane's first source, once they have all arrived.
+      const auto await_sources = [&] {
+        const int offset = Keep(slot(index) + Lane() * sizeof(Quad<Acc>));
         const uint32_t remote = Keep(clustered() && index == first ? barrier() : 0);
         if (early && index == first) ptx::SyncBlock();
         if (remote) ptx::WaitForCluster(remote, 0);
-        return AddInOrder<4>(reinterpret_cast<const Quad<Acc>*>(shared_memory + offset), 32, terms);
+        return reinterpret_cast<const Quad<Acc>*>(shared_memory + offset);
       };
+      const auto add_sources = [&] {
+        const int terms = Keep(sources());
+        return AddInOrder<4>(await_sources(), 32, terms);
+      };
+      if constexpr (std::is_same_v<Acc, float>) {
+        if (block_.gated) {
+          WriteGated(corner, await_sources);
+          continue;
+        }
+      }
       if (to_.workspace && !block_.share.alone) {
         Quad<Acc>* const quad = Keep(InSlot(group, corner.row, corner.col) + Lane());
         const bool wanted = Keep(Wanted(to_, corner.row, corner.col));
@@ -134,7 +156,7 @@ class BlockReducer {
       Quad<Acc> sum;
 #pragma unroll 1
       for (int mirrored = 0; mirrored <= to_.mirror; ++mirrored) {
-        PlaceWriter<Acc, 4> writer(to_, block_.entry, group * to_.slice_stride,
+        PlaceWriter<Acc, 4> writer(to_, block_.epilogue(to_), block_.entry, group * to_.slice_stride,
                                    Place<4>(to_, corner.row, corner.col, Lane(), 0, mirrored));
         if (block_.ragged) writer.KeepColumns(block_.share.cols.end - corner.col);
         if (!mirrored) sum = add_sources();
@@ -159,7 +181,22 @@ class BlockReducer {
   SPLITK_DEVICE Corner CornerOf(int index) const {
     uint32_t fragment = index * p_.cluster.value() + rank_;
     const int col = p_.fragment_cols.Pop(fragment);
-    return {block_.row + static_cast<int>(fragment) * kFragmentRows, block_.col + col * kFragmentCols};
+    return {block_.RowOrEnd(to_, block_.row + static_cast<int>(fragment) * kFragmentRows),
+            block_.col + col * kFragmentCols};
+  }
+
+  template <class Await>
+  SPLITK_DEVICE void WriteGated(Corner corner, Await await_sources) const {
+    const Place<4> place(to_, corner.row, corner.col, Lane());
+    const Epilogue* const e = block_.stack->epilogues;
+    const PlaceWriter<float, 4> of_gate(to_, e[0], 0, 0, place), of_gated(to_, e[1], 0, 0, place);
+    const int terms = Keep(sources() / 2);
+    const Quad<float>* const first = await_sources();
+    Quad<float> gate = AddInOrder<2>(first, 32, terms), gated = AddInOrder<2>(first + 32 * terms, 32, terms);
+    of_gate.Finish(gate.v), of_gated.Finish(gated.v);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) gated.v[i] *= gate.v[i];
+    of_gated.Store(gated.v), of_gate.Store(gate.v);
   }
 
   SPLITK_DEVICE Quad<Acc>* InSlot(uint32_t group, int row, int col) const {

@@ -16,20 +16,21 @@ class RowWriter {
   SPLITK_DEVICE RowWriter() {}
 
   // By a whole warp.
-  SPLITK_DEVICE RowWriter(const Destination& to, uint32_t entry, int64_t offset, int row, Range cols) {
+  SPLITK_DEVICE RowWriter(const Destination& to, const Epilogue& e, uint32_t entry, int64_t offset, int row,
+                          Range cols) {
     const int col = cols.begin;
     const Place<4> first(to, row, col, Lane());
-    out_ = Address<4>(to.epilogue.out, offset + EntryOffset(to, kOut, entry), first);
+    out_ = Address<4>(e.out, offset + EntryOffset(to, kOut, entry), first);
     for (int i = 0; i < 2; ++i) cols_left_[i] = first.valid[2 * i] ? cols.end - first.col : 0;
     if constexpr (kShort) {
       out_.KeepInRegisters();
       for (int& left : cols_left_) left = Keep(left);
-      activation_ = Keep(ActivationCode(to.epilogue));
+      activation_ = Keep(ActivationCode(e));
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         const Place<4> place(to, row, col + f * kFragmentCols, Lane());
-        alpha_[f] = StartLoading<float>(to, to.epilogue.alpha, kAlpha, entry, place);
-        bias_[f] = StartLoading<float>(to, to.epilogue.bias, kBias, entry, place);
+        alpha_[f] = StartLoading<float>(to, e, e.alpha, kAlpha, entry, place);
+        bias_[f] = StartLoading<float>(to, e, e.bias, kBias, entry, place);
       }
     }
   }

@@ -30,27 +30,29 @@ SPLITK_DEVICE int64_t EntryOffset(const Destination& to, Role role, uint32_t ent
   return entry == 0 ? 0 : to.batch.Offset(role, entry);
 }
 
-// Starts the epilogue's vectors on their way from memory, for a writer that is made later.
-SPLITK_DEVICE void PrefetchVectors(const Destination& to, uint32_t entry, const Place<4>& place) {
-  const Epilogue& e = to.epilogue;
-  if (e.alpha.present) Address<4>(e.alpha, EntryOffset(to, kAlpha, entry), place).Prefetch(place.valid);
-  if (e.bias.present) Address<4>(e.bias, EntryOffset(to, kBias, entry), place).Prefetch(place.valid);
+// Starts the epilogue's operands on their way from memory, for a writer that is made later.
+SPLITK_DEVICE void PrefetchTerms(const Destination& to, const Epilogue& e, uint32_t entry, const Place<4>& place) {
+  const auto prefetch = [&](const Matrix& matrix, Role role) {
+    if (matrix.present) Address<4>(matrix, EntryOffset(to, role, entry), place).Prefetch(place.valid);
+  };
+  prefetch(e.alpha, kAlpha), prefetch(e.bias, kBias), prefetch(e.c, kC);
 }
 
 // A place's elements of one of the epilogue's operands, present or not. Nothing here waits for them.
 template <class Real, int kCount>
-SPLITK_DEVICE Unconverted<Real, kCount> StartLoading(const Destination& to, const Matrix& matrix, Role role,
-                                                     uint32_t entry, const Place<kCount>& place) {
-  Unconverted<Real, kCount> elements(DefaultOf(to.epilogue, role));
+SPLITK_DEVICE Unconverted<Real, kCount> StartLoading(const Destination& to, const Epilogue& e, const Matrix& matrix,
+                                                     Role role, uint32_t entry, const Place<kCount>& place) {
+  Unconverted<Real, kCount> elements(DefaultOf(e, role));
   if (matrix.present) Address<kCount>(matrix, EntryOffset(to, role, entry), place).Load(place.valid, elements);
   return elements;
 }
 
 template <class Real, int kCount>
-SPLITK_DEVICE Terms<Real, kCount> TermsOf(const Destination& to, uint32_t entry, const Place<kCount>& place) {
-  if (to.epilogue.plain) return {};
-  return FetchTerms<Real, kCount>(to.epilogue, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
-    StartLoading<Real>(to, matrix, role, entry, place).Convert(loaded);
+SPLITK_DEVICE Terms<Real, kCount> TermsOf(const Destination& to, const Epilogue& e, uint32_t entry,
+                                          const Place<kCount>& place) {
+  if (e.plain) return {};
+  return FetchTerms<Real, kCount>(e, [&](const Matrix& matrix, Role role, Real(&loaded)[kCount]) {
+    StartLoading<Real>(to, e, matrix, role, entry, place).Convert(loaded);
   });
 }
 
@@ -61,12 +63,15 @@ SPLITK_DEVICE int ActivationCode(const Epilogue& e) { return e.plain ? kPlain : 
 // Applies the epilogue to a place's sums and stores them.
 template <class Acc, int kCount>
 class PlaceWriter {
+  using Real = RealOf<Acc>;
+
  public:
   // By a whole warp. `offset` moves the output alone, in elements.
-  SPLITK_DEVICE PlaceWriter(const Destination& to, uint32_t entry, int64_t offset, const Place<kCount>& place)
-      : out_(to.epilogue.out, offset + EntryOffset(to, kOut, entry), place),
-        terms_(TermsOf<Real>(to, entry, place)),
-        activation_(Keep(ActivationCode(to.epilogue))) {
+  SPLITK_DEVICE PlaceWriter(const Destination& to, const Epilogue& e, uint32_t entry, int64_t offset,
+                            const Place<kCount>& place)
+      : out_(e.out, offset + EntryOffset(to, kOut, entry), place),
+        terms_(TermsOf<Real>(to, e, entry, place)),
+        activation_(Keep(ActivationCode(e))) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) valid_ |= place.valid[i] << i;
     valid_ = Keep(valid_);
@@ -80,20 +85,30 @@ class PlaceWriter {
   }
 
   SPLITK_DEVICE void operator()(const Acc (&sums)[kCount]) const {
-    bool valid[kCount];
     Real values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) valid[i] = valid_ >> i & 1, values[i] = sums[i];
+    for (int i = 0; i < kCount; ++i) values[i] = sums[i];
     if constexpr (std::is_integral_v<Acc>) {
-      if (out_.Holds(DType::kI32)) return out_.template WithStore<Acc>([&](auto store) { store(valid, sums); });
+      if (out_.Holds(DType::kI32)) return Store(sums);
     }
+    Finish(values);
+    Store(values);
+  }
+
+  // The two halves of that, for a gate to come between.
+  SPLITK_DEVICE void Finish(Real (&values)[kCount]) const {
     if (activation_ != kPlain) ApplyEpilogue(terms_, static_cast<Activation>(activation_), values);
-    out_.template WithStore<Real>([&](auto store) { store(valid, values); });
+  }
+
+  template <class T>
+  SPLITK_DEVICE void Store(const T (&values)[kCount]) const {
+    bool valid[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) valid[i] = valid_ >> i & 1;
+    out_.template WithStore<T>([&](auto store) { store(valid, values); });
   }
 
  private:
-  using Real = RealOf<Acc>;
-
   Address<kCount> out_;
   Terms<Real, kCount> terms_;
   int activation_, valid_ = 0;

@@ -58,6 +58,9 @@ struct Block {
   bool diagonal;
   bool ragged = false;  // The compiler always knows this.
   Share share = {};
+  const StackParams* stack = nullptr;  // The compiler always knows whether there is one.
+  int matrix = 0;                      // Of the stack. `row` is one of its own.
+  bool gated = false;
 
   SPLITK_DEVICE explicit Block(const Schedule& schedule) {
     const TileIndex tile = schedule.order(blockIdx.x >> schedule.multicast);
@@ -66,6 +69,31 @@ struct Block {
     col = tile.col * schedule.tile_cols;
     units = schedule.partition.Slice(blockIdx.y);
     diagonal = schedule.share_diagonal && row == col;
+  }
+
+  SPLITK_DEVICE void FindMatrix(const Schedule& schedule, const StackParams& among) {
+    stack = &among;
+    int start = 0;
+#pragma unroll
+    for (int i = 0; i < kMaxStack - 1; ++i) {
+      if (row >= schedule.starts[i]) matrix = i + 1, start = schedule.starts[i];
+    }
+    row -= start;
+    gated = schedule.gated;
+    if (gated) matrix = blockIdx.x % 2, row = blockIdx.x / 2 * schedule.tile_rows;
+  }
+
+  SPLITK_DEVICE int rows(const Destination& to) const { return stack ? stack->rows[matrix] : to.m; }
+  SPLITK_DEVICE const Epilogue& epilogue(const Destination& to) const {
+    return stack ? stack->epilogues[matrix] : to.epilogue;
+  }
+  SPLITK_DEVICE const CUtensorMap* map_of_a(const CUtensorMap& first) const {
+    return matrix == 0 ? &first : &stack->later_maps[matrix - 1];
+  }
+
+  // A fragment's first row or, if that is past the end of its matrix, one at which no place is valid.
+  SPLITK_DEVICE int RowOrEnd(const Destination& to, int first) const {
+    return stack && first >= rows(to) ? to.m : first;
   }
 
   SPLITK_DEVICE int k_end(const Schedule& schedule) const { return ragged ? share.k.end : schedule.k; }

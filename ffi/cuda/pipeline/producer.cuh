@@ -67,6 +67,7 @@ SPLITK_DEVICE void StartConsuming(const Schedule& schedule, const BlockReducer<A
   }
   __syncwarp();
   Join(schedule, reducer);
+  reducer.Prefetch();
 }
 
 }  // namespace splitk

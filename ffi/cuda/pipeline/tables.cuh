@@ -22,10 +22,10 @@ SPLITK_DEVICE int64_t FirstBitOf(const ScaledParams& p, const TableSource& table
 // Starts the copies for the stage or slice that starts at `k`, whose offsets count from the address `to_origin`. By
 // whole warps, of which this is one `thread` of `threads`. A stage may be waiting for it, so the usual loop has no
 // branch.
-SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, int matrix, const Block& block, int k,
+SPLITK_DEVICE void LoadTable(const ScaledParams& p, const TableSource& table, const Block& block, int k,
                              uint32_t to_origin, uint32_t thread, uint32_t threads) {
   const StagedTable& layout = table.layout;
-  const auto& memory = table.memory[matrix];
+  const auto& memory = table.memory[block.matrix];
   const uint32_t first_line = thread >> layout.log2_lanes, at_once = threads >> layout.log2_lanes;
   const uint64_t first = FirstBitOf(p, table, block) + p.block_k.Divide(k) * layout.k_stride;
   const uint32_t own = first % kChunkBits + first_line * layout.pitch;

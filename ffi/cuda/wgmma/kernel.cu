@@ -29,8 +29,7 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Blo
   if (block.entry != 0) {
     for (Role role : {kA, kB}) z[role] = p.steps[role].CoordinateOf(p.to.batch, block.entry);
   }
-  const StackStarts::Place place = p.stack.Find(block.row);
-  const CUtensorMap* const maps[] = {place.matrix == 0 ? &p.maps[kA] : &p.later_maps[place.matrix - 1], &p.maps[kB]};
+  const CUtensorMap* const maps[] = {block.map_of_a(p.maps[kA]), &p.maps[kB]};
   Produce<1>(p.schedule, reducer, ring, warp, block.units.size() * (kUnit / kDepth), [&](int index) {
     if (!ptx::Elect()) return;
     const int k = block.units.begin * kUnit + index * kDepth;
@@ -47,7 +46,7 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Blo
       } while (--left > 0);
     };
     const int a_bytes = p.sources[kA].bytes, b_bytes = block.diagonal ? 0 : p.sources[kB].bytes;
-    load(kA, ring.address(), place.row, false);
+    load(kA, ring.address(), block.row, false);
     if (kMayMulticast && p.schedule.multicast) {
       const int half = blockIdx.x % 2;
       load(kB, ring.address() + a_bytes + half * b_bytes / 2, block.col + half * p.schedule.tile_cols / 2, true);
@@ -102,6 +101,7 @@ __global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(
       ptx::PrefetchTensorMap(&p.maps[kB]);
     }
     Block block(p.schedule);
+    if constexpr (kTile.stacks()) block.FindMatrix(p.schedule, p.stack);
     if constexpr (kTile.ragged) {
       if (!TakeItem(p.groups, p, block)) return;
     }
@@ -116,7 +116,8 @@ __global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(
                         (blockDim.x / 128 - 1) * group.kArrivals << p.schedule.multicast);
       using Writer = RowWriter<kFragments, kFused>;
       const auto make_writer = [&] {
-        return Writer(p.to, block.entry, blockIdx.y * p.to.slice_stride, block.row + warp * kFragmentRows,
+        return Writer(p.to, block.epilogue(p.to), block.entry, blockIdx.y * p.to.slice_stride,
+                      block.RowOrEnd(p.to, block.row + warp * kFragmentRows),
                       {block.col, kTile.ragged ? block.share.cols.end : p.to.n});
       };
       Writer writer;
