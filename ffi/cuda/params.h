@@ -78,12 +78,24 @@ struct WgmmaSource {
   bool mn_major, evict_first;
 };
 
+// The start of A's part of a slice, as pieces that follow each other along its lines.
+struct Head {
+  static constexpr int kPieceBytes = 128;
+
+  int pieces, log2_pieces_in_line;
+  struct {
+    const char *data, *end;
+    int64_t line_stride;
+  } memory[kMaxStack];  // Of each matrix of a stack.
+};
+
 struct WgmmaParams {
   CUtensorMap maps[2];
   WgmmaSource sources[2];
   DType a_dtype;
   Schedule schedule;
   ReducerParams reducer;
+  Head head;
   Destination to;
   BatchSteps steps[2];
   StackParams stack;

@@ -187,6 +187,14 @@ def test_a_gated_product_has_taylor_coefficients():
     assert_close(ours, expanded(lambda x: jnp.maximum(x, 0), lambda f: f)(PAIR[0]))
 
 
+def test_a_gated_product_is_linear_in_its_gate():
+    def transposed(function):
+        return lambda y: jax.linear_transpose(in_one_matrix(function, 0), PAIR[0])(y)
+
+    y = integers(2, 3, 64) % 2
+    assert_close(run(transposed(sk.rewrite(gate_first, KERNELS)), y), jax.jit(transposed(gate_first))(y))
+
+
 def test_a_gate_that_where_holds_back():
     args, asked = (X[..., :64], PAIR, SCALES), itertools.count()
     ours = sk.rewrite(gate_first, KERNELS, where=lambda _: next(asked) % 2)

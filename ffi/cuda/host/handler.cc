@@ -60,10 +60,9 @@ void Enqueue(const Call& call, const std::optional<Plan>& plan, Workspace worksp
     return p.needs_plan() ? RememberedPlan(p, device, workspace.bytes) : Plan{};
   };
   const std::optional<Problem> joined = Joined(problems, call.gated);
-  if (const Plan together = !joined ? Plan{}
-                            : plan  ? *plan
-                                    : PlanOfStack(*joined, problems, choose);
-      joined && !together.apart) {
+  Plan together;
+  if (joined) together = plan ? *plan : PlanOfStack(*joined, problems, choose);
+  if (joined && !together.apart) {
     Launch(*joined, together, device, workspace, stream, problems);
   } else {
     for (const Problem& p : InTurn(std::move(problems), call.gated)) {

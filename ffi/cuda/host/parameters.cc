@@ -68,6 +68,25 @@ TableSource TableSourceOf(const Problem& p, const LoadPart& part, const StagedTa
   return table;
 }
 
+// A batch has no head, since a block would first have to find its entry.
+Head HeadOf(const Problem& p, std::span<const Problem> parts, const Plan& plan, const Geometry& g) {
+  constexpr int64_t kOfBlock = 32 << 10, kOfGrid = 4 << 20;  // Bytes. Memory delivers that in about a microsecond.
+  Head head{};
+  if (p.entries > 1) return head;
+  const int size = SizeOf(p.a.dtype);
+  const int64_t bytes = std::min(kOfBlock, kOfGrid / (g.blocks * plan.slices));
+  const int64_t rows = std::min<int64_t>(p.m, plan.tile_rows), depth = p.k / plan.slices;
+  const int64_t line_bytes = g.a.mn_major ? rows * size : std::min(bytes / rows, depth * size);
+  head.log2_pieces_in_line = std::bit_width<uint64_t>(line_bytes / Head::kPieceBytes / 2);
+  head.pieces = std::min(bytes / Head::kPieceBytes, (g.a.mn_major ? depth : rows) << head.log2_pieces_in_line);
+  for (size_t i = 0; i < std::max<size_t>(parts.size(), 1); ++i) {
+    const Problem own = parts.empty() ? p : Swapped(parts[i]);
+    const char* const data = static_cast<const char*>(own.a.data);
+    head.memory[i] = {data, data + own.elements(kA) * size, InMemory(own, kA).line_stride};
+  }
+  return head;
+}
+
 // Points a kernel at each matrix of a stack. `parts` are not swapped, and the codes of a scaled one are K-major.
 template <class Params>
 void PointAtStack(Params& params, const Problem& p, std::span<const Problem> parts, const Geometry& g) {
@@ -145,6 +164,7 @@ WgmmaParams WgmmaParamsOf(const Problem& p, std::span<const Problem> parts, cons
     source.evict_first = layout.evict_first;
   }
   params.a_dtype = p.a.dtype;
+  params.head = HeadOf(p, parts, plan, g);
   PointAtStack(params, p, parts, g);
   return params;
 }

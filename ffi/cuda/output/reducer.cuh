@@ -39,12 +39,12 @@ class BlockReducer {
     if (to_.workspace) ptx::LaunchDependents();
   }
 
-  // By each computing warp, while it waits for the first stage. Later these loads would queue behind a ring of stages.
+  // By each computing warp, while it waits for the first stage. It serves the first fragment of each warp's Collect.
   SPLITK_DEVICE void Prefetch() const {
     if (!p_.prefetches) return;
-    const int warps = blockDim.x / 32 - kLoadWarps, count = owned() << block_.gated;
+    const int warps = blockDim.x / 32, count = min(owned(), warps) << block_.gated;
 #pragma unroll 1
-    for (int turn = blockDim.x / 32 - 1 - Warp(); turn < count; turn += warps) {
+    for (int turn = warps - 1 - Warp(); turn < count; turn += warps - kLoadWarps) {
       const Corner corner = CornerOf(turn >> block_.gated);
       const Epilogue& e =
           block_.stack ? block_.stack->epilogues[block_.gated ? turn % 2 : block_.matrix] : to_.epilogue;

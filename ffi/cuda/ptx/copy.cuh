@@ -18,6 +18,8 @@ SPLITK_DEVICE uint64_t CachePolicy(bool evict_first) {
 
 SPLITK_DEVICE void Prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+SPLITK_DEVICE void PrefetchToL2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 // Leaves a line of 128 bytes undefined.
 SPLITK_DEVICE void Discard(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 

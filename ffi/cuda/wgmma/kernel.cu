@@ -57,6 +57,21 @@ SPLITK_DEVICE void LoadSlice(const WgmmaParams& p, const Block& block, const Blo
   });
 }
 
+// By every computing warp. The first box waits for its barrier and its tensor map, and memory can start before that.
+SPLITK_DEVICE void PrefetchHead(const WgmmaParams& p, const Block& block) {
+  const WgmmaSource& source = p.sources[kA];
+  const auto& memory = p.head.memory[block.matrix];
+  const int64_t row = block.row, k = block.units.begin * kUnit;
+  const char* const first = memory.data + (source.mn_major ? k : row) * memory.line_stride +
+                            (source.mn_major ? row : k) * source.element_bytes;
+#pragma unroll 1
+  for (int piece = threadIdx.x - kLoadThreads; piece < p.head.pieces; piece += blockDim.x - kLoadThreads) {
+    const int line = piece >> p.head.log2_pieces_in_line, along = piece - (line << p.head.log2_pieces_in_line);
+    const char* const at = first + line * memory.line_stride + along * Head::kPieceBytes;
+    if (at < memory.end) ptx::PrefetchToL2(at);
+  }
+}
+
 template <bool kTotalInRegisters, class Group, int kFragments>
 SPLITK_DEVICE void Consume(float (&sums)[kFragments][4], const WgmmaParams& p, const Block& block, Group& group,
                            Ring& ring) {
@@ -110,6 +125,7 @@ __global__ __maxnreg__(kTiles[kIndex].registers()) void SplitKWgmma(
     if (warp < 0) {
       LoadSlice<kTile.step_k(), kTile.multicasts()>(p, block, reducer, warp + kLoadWarps);
     } else {
+      if constexpr (!kTile.ragged) PrefetchHead(p, block);
       Ring ring(p.schedule);
       auto group = MakeGroup<kIndex>(p, block, warp);
       StartConsuming<1>(p.schedule, reducer, ring, warp,
