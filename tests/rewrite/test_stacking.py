@@ -7,6 +7,7 @@ import re
 import emulator
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import (
     BF16,
@@ -24,6 +25,7 @@ from helpers import (
     spec,
     wide,
 )
+from jax import lax
 from jax.experimental import checkify, jet
 from jax.sharding import AxisType, NamedSharding
 from quantized_helpers import I4, small
@@ -102,6 +104,15 @@ def test_each_product_has_its_own_epilogue():
     ours = sk.rewrite(function, KERNELS)
     assert_equal(run(ours, *args, calls=1), jax.jit(function)(*args))
     assert not re.search("stablehlo.(add|multiply|maximum|slice)", lowered_for("cuda", ours, *args))
+
+
+def test_a_scan_slices_the_weights_and_stacks_each_result():
+    def function(xs, layers):
+        return lax.scan(lambda _, step: (None, [step[0] @ w.T for w in step[1]]), None, (xs, layers))[1]
+
+    layers = [jnp.stack([w, -w]) for w in plain()]
+    expected = [np.stack([wide(X[0]) @ wide(w).T, -wide(X[1]) @ wide(w).T]).astype(BF16) for w in plain()]
+    assert_equal(run(sk.rewrite(function, KERNELS), X, layers, calls=1), expected)
 
 
 def test_an_epilogue_does_not_take_a_stack_apart():
