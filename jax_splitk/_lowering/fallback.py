@@ -131,9 +131,7 @@ def _most_reuse(call: Outline) -> int:
         on_wgmma = any(
             _planner.wgmma_takes(types[i].name, types[1 - i].name, layouts[1 - i] == "outer") for i in (0, 1)
         )
-        # cuBLAS multiplies fp8 only with K innermost, and XLA's own kernel for other layouts is very slow.
-        slow_in_xla = "outer" in layouts and all(dtype.name.startswith("float8") for dtype in types)
-        return 150 if on_wgmma or slow_in_xla else 32 if call.k >= 4096 else 16
+        return 150 if on_wgmma else 32 if call.k >= 4096 else 16
     # 16-bit tiles are limited by L2, which is slower with lines that straddle its own.
     return 150 if sizes == [4, 4] or (sizes == [2, 2] and call.alignment == 128) else 100
 
