@@ -99,8 +99,9 @@ def _gpu_reason(call: Outline) -> str | None:
     sizeable = batch * k * (m * sizes[0] + n * sizes[1]) >= 1.5e6
     if k < (1024 if sizeable and (aligned or call.highest) else 4096):
         return f"K = {k} is too short to split"
-    # A few rows by a long K are bound by memory however many columns there are.
-    narrow = batch == 1 and min(m, n) <= 128 and k >= 4096
+    # A few rows by a long K are bound by memory however many columns there are. More rows are, while their tiles make
+    # one wave.
+    narrow = batch == 1 and min(m, n) <= (128 if max(m, n) <= 16384 else 64) and k >= 4096
     if batch * m * n > (2**22 if narrow else 2**19):
         return f"an output of {batch * m * n} elements fills the GPU anyway"
 
@@ -115,7 +116,9 @@ def _gpu_reason(call: Outline) -> str | None:
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
-    if call.reuse > (_most_reuse(call) if suits_xla else 160):
+    # Over a short K that costs it too little to make up for our three products at highest precision.
+    short_and_precise = call.highest and 4 in sizes and k < 8192 and not call.symmetric
+    if call.reuse > (40 if short_and_precise else _most_reuse(call) if suits_xla else 160):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"
     return None
 

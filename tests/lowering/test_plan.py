@@ -100,6 +100,12 @@ def test_a_short_k_runs_here_only_where_there_is_enough_to_gain(n, k, dtype, pre
     assert (plan.kernel != "xla") == ours
 
 
+@pytest.mark.parametrize(("m", "k", "ours"), [(183, 4096, False), (183, 30_001, True), (41, 4096, True)])
+def test_a_wide_output_at_highest_precision_needs_a_long_k(m, k, ours):
+    plan = sk.plan(spec(k, m), spec(k, 75), trans_a=True, precision="highest", device="H100")
+    assert (plan.kernel != "xla") == ours
+
+
 @pytest.mark.parametrize(
     ("m", "n", "types", "keywords", "ours"),
     [
@@ -117,6 +123,8 @@ def test_a_short_k_runs_here_only_where_there_is_enough_to_gain(n, k, dtype, pre
         (32, 1024, (E4M3, E4M3), {}, True),
         (80, 8192, (BF16, BF16), {}, True),
         (144, 8192, (BF16, BF16), {}, False),
+        (64, 19520, (BF16, BF16), {}, True),
+        (108, 19520, (BF16, BF16), {}, False),
     ],
 )
 def test_a_wide_output_runs_here_only_where_the_arithmetic_keeps_up(m, n, types, keywords, ours):
