@@ -219,9 +219,9 @@ class _Search:
         """For the result of each product in a group, those of them all. They are none where some share a read."""
         stacks: dict[Var, list[Var]] = {}
         for group in groups.gather(self._jaxpr, self._scope.jaxpr.eqns)[1]:
-            shares_a_read = any(calls_shared_by(group, self._scope, platform)[0] for platform in PLATFORMS)
+            reads, _ = calls_shared_by(group, self._scope, *PLATFORMS)
             results = [eqn.outvars[0] for eqn in group]
-            stacks |= dict.fromkeys(results, [] if shares_a_read else results)
+            stacks |= dict.fromkeys(results, [] if reads else results)
         return stacks
 
 

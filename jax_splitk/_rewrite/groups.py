@@ -72,21 +72,21 @@ def _independent(window: Sequence[JaxprEqn], kinds: dict[JaxprEqn, Hashable]) ->
     for eqn in window[1:]:
         if eqn.primitive is product_p and eqn.params["product"].group:
             break  # Passing another group could take it apart.
-        if _reads(eqn, made) and not _is_gated_by(eqn, members, made):
-            if eqn.effects:  # It could not be put off past other effects.
-                break
-            made.update(eqn.outvars)
-        elif kinds.get(eqn) == kinds[window[0]] and len(members) < _MOST_MEMBERS:
+        depends = _reads(eqn, made)
+        fits = kinds.get(eqn) == kinds[window[0]] and len(members) < _MOST_MEMBERS
+        if fits and (not depends or _is_gated_by(eqn, members, made)):
             members.append(eqn)
             made.update(eqn.outvars)
-        elif _reads(eqn, made):
+        elif depends:
+            if eqn.effects:  # It could not be put off past other effects.
+                break
             made.update(eqn.outvars)
     return members
 
 
 def _is_gated_by(eqn: JaxprEqn, members: Sequence[JaxprEqn], made: set[Var]) -> bool:
     """Whether its gate is a member's result, and is all that it needs of `made`."""
-    gate = gate_of(eqn) if eqn.primitive is product_p else None
+    gate = gate_of(eqn)
     needed = [var for var in variables(eqn.invars) if var in made]
     return needed == [gate] and any(gate in member.outvars for member in members)
 
@@ -95,10 +95,8 @@ def _sharing(eqns: Sequence[JaxprEqn], scope: Scope) -> list[JaxprEqn]:
     """Those that some platform would merge with the first, if any."""
     if len(eqns) < 2:
         return []
-    found: list[Collection[int]] = []
-    for platform in PLATFORMS:
-        reads, stacks = calls_shared_by(eqns, scope, platform)
-        found += [*(merged.parts for merged, _ in reads), *(stack.members for stack in stacks)]
+    reads, stacks = calls_shared_by(eqns, scope, *PLATFORMS)
+    found: list[Collection[int]] = [*(merged.parts for merged, _ in reads), *(stack.members for stack in stacks)]
     return [eqns[index] for index in sorted({index for parts in found if 0 in parts for index in parts})]
 
 

@@ -115,10 +115,13 @@ def plan_group(eqns: Sequence[JaxprEqn], makers: Scope, device: jax.Device | str
     return plans
 
 
-def calls_shared_by(eqns: Sequence[JaxprEqn], makers: Scope, platform: str) -> Shared:
+def calls_shared_by(eqns: Sequence[JaxprEqn], makers: Scope, *platforms: str) -> Shared:
+    """Those of each of `platforms`, one after another."""
     places = {eqn.outvars[0]: index for index, eqn in enumerate(eqns)}
     gates = {index: places[gate] for index, eqn in enumerate(eqns) if (gate := gate_of(eqn)) in places}
-    return shared_calls([absorb_equation(eqn, makers) for eqn in eqns], gates, platform)
+    products = [absorb_equation(eqn, makers) for eqn in eqns]
+    each = [shared_calls(products, gates, platform) for platform in platforms]
+    return [x for reads, _ in each for x in reads], [x for _, stacks in each for x in stacks]
 
 
 def gate_of(eqn: JaxprEqn) -> Var | None:
