@@ -120,6 +120,25 @@ def test_matrices_that_no_kernel_joins_run_in_turn(back_end, widths, gated):
 
 
 @EVERYWHERE
+@pytest.mark.parametrize("trans_out", [False, True])
+def test_matrices_in_turn_with_16_bit_results(back_end, trans_out):
+    rng = np.random.default_rng(0)
+    matrices = [integers(rng, (n, 200), BF16) for n in (37, 0, 64, 1)]
+    product = Stacked(back_end, integers(rng, (5, 200), BF16), matrices, trans_out=trans_out, out=BF16)
+    product.check(product.candidates()[0])
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("order", "NT")
+def test_f32_matrices_run_in_turn(back_end, order):
+    rng = np.random.default_rng(0)
+    matrices = [integers(rng, (n, 2080), F32) for n in (192, 64)]  # A forced plan has the workspace of the first.
+    product = Stacked(back_end, integers(rng, (40, 2080), F32), matrices, order)
+    assert not product.joined_plans("H100")
+    product.check(product.candidates()[0])
+
+
+@EVERYWHERE
 def test_invariant_bits_are_those_of_each_product_alone(back_end):
     rng = np.random.default_rng(0)
     x, matrices = normal(rng, (3, 1024), BF16), [draw_codes(rng, (n, 1024), I4, (1, 128), BF16) for n in (128, 64)]
