@@ -116,7 +116,7 @@ def _gpu_reason(call: Outline) -> str | None:
 
     # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
     suits_xla = aligned and k % 256 == 0
-    # Over a short K that costs it too little to make up for our three products at highest precision.
+    # At highest precision the kernels multiply three times, and over a short K that costs more than XLA's copies.
     short_and_precise = call.highest and 4 in sizes and k < 8192 and not call.symmetric
     if call.reuse > (40 if short_and_precise else _most_reuse(call) if suits_xla else 160):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"
