@@ -114,13 +114,21 @@ def _gpu_reason(call: Outline) -> str | None:
         if call.dequantised:
             return "so few rows by scaled 8-bit weights would gain less than a custom call costs the host"
 
-    # XLA copies both operands to pad a K that its own slices do not divide, and is slow on unaligned ones.
-    suits_xla = aligned and k % 256 == 0
-    # At highest precision the kernels multiply three times, and over a short K that costs more than XLA's copies.
-    short_and_precise = call.highest and 4 in sizes and k < 8192 and not call.symmetric
-    if call.reuse > (40 if short_and_precise else _most_reuse(call) if suits_xla else 160):
+    # XLA copies both operands to pad a K that its own slices do not divide. Unaligned lines slow it over a long K, and
+    # a short one leaves too little to gain, unless the kernels save a read or a copy.
+    short = k <= (8192 if 8 in sizes else 6144) and not (call.symmetric or call.made_from)
+    suits_xla = k % 256 == 0 and (aligned or short)
+    if suits_xla and short and batch == 1 and max(m, n) <= 512 and _needs_a_long_k(call):
+        return f"XLA splits K = {k} without a copy, and it is too short for the kernels of such operands to gain"
+    if call.reuse > (_most_reuse(call) if suits_xla else 160):
         return f"an output of {m} x {n} is limited by arithmetic, at which XLA's kernels are faster"
     return None
+
+
+def _needs_a_long_k(call: Outline) -> bool:
+    """Whether the kernels for these operands are, on average, no faster than XLA's over a short K."""
+    precise = call.highest and 4 in call.sizes
+    return 8 in call.sizes or ("outer" in call.layouts and (precise or call.alignment < 16))
 
 
 def _most_reuse(call: Outline) -> int:
@@ -135,7 +143,9 @@ def _most_reuse(call: Outline) -> int:
             _planner.wgmma_takes(types[i].name, types[1 - i].name, layouts[1 - i] == "outer") for i in (0, 1)
         )
         return 150 if on_wgmma else 32 if call.k >= 4096 else 16
-    # 16-bit tiles are limited by L2, which is slower with lines that straddle its own.
+    # 16-bit tiles are limited by L2: sooner if very many of them read the narrow operand, or if lines straddle its own.
+    if sizes == [2, 2] and max(call.m, call.n) > 4096:
+        return 90
     return 150 if sizes == [4, 4] or (sizes == [2, 2] and call.alignment == 128) else 100
 
 

@@ -7,7 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import BF16, E4M3, F32, I8, KERNELS, LONG, count_calls, lowered_for, spec
+from helpers import BF16, E4M3, F32, F64, I8, KERNELS, LONG, count_calls, lowered_for, spec
 
 import jax_splitk as sk
 
@@ -100,10 +100,39 @@ def test_a_short_k_runs_here_only_where_there_is_enough_to_gain(n, k, dtype, pre
     assert (plan.kernel != "xla") == ours
 
 
-@pytest.mark.parametrize(("m", "k", "ours"), [(183, 4096, False), (183, 30_001, True), (41, 4096, True)])
-def test_a_wide_output_at_highest_precision_needs_a_long_k(m, k, ours):
-    plan = sk.plan(spec(k, m), spec(k, 75), trans_a=True, precision="highest", device="H100")
-    assert (plan.kernel != "xla") == ours
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "precision", "ours"),
+    [
+        (21, 208, 4096, F64, None, False),
+        (28, 194, 8192, F64, None, False),
+        (16, 128, 6035, F64, None, True),
+        (244, 18, 16384, F64, None, True),
+        (96, 1001, 4096, F64, None, False),
+        (183, 75, 4096, F32, "highest", False),
+        (48, 128, 4096, F32, "highest", False),
+        (14, 94, 6151, F32, "highest", True),
+        (91, 136, 12288, F32, "highest", True),
+        (228, 17, 4096, BF16, None, False),
+        (224, 16, 4096, BF16, None, True),
+    ],
+)
+def test_slow_operands_need_a_k_that_is_long_or_uneven(m, n, k, dtype, precision, ours):
+    with jax.enable_x64():
+        a, b = spec(k, m, dtype=dtype), spec(k, n, dtype=dtype)
+        assert (sk.plan(a, b, trans_a=True, precision=precision, device="H100").kernel != "xla") == ours
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: sk.matmul(a, b.T, precision="highest"), [(289, 4096), (20, 4096)]),
+        (lambda a: sk.matmul(a.T, a, precision="highest"), [(4096, 262)]),
+        (lambda a, b: sk.matmul(a.mT, b, precision="highest"), [(32, 4096, 16), (32, 4096, 16)]),
+    ],
+    ids=["k_innermost", "gram", "batch"],
+)
+def test_a_short_k_at_highest_precision_still_runs_here_where_xla_is_slow(function, shapes):
+    assert count_calls(lowered_for("cuda", function, *(spec(*shape) for shape in shapes))) == 1
 
 
 @pytest.mark.parametrize(
@@ -122,6 +151,9 @@ def test_a_wide_output_at_highest_precision_needs_a_long_k(m, k, ours):
         (52, 1344, (E4M3, E4M3), {}, False),
         (32, 1024, (E4M3, E4M3), {}, True),
         (80, 8192, (BF16, BF16), {}, True),
+        (98, 5184, (BF16, BF16), {}, False),
+        (128, 4096, (BF16, BF16), {}, True),
+        (108, 9536, (BF16, I8), {}, True),
         (144, 8192, (BF16, BF16), {}, False),
         (64, 19520, (BF16, BF16), {}, True),
         (108, 19520, (BF16, BF16), {}, False),
